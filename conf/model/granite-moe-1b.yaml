@@ -1,0 +1,1 @@
+id: ibm-granite/granite-3.1-1b-a400m-instruct

@@ -1,0 +1,1 @@
+id: HuggingFaceTB/SmolLM2-360M-Instruct

@@ -1,0 +1,42 @@
+"""A point: one resolved configuration."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from harness.models import ModelConfig
+
+if TYPE_CHECKING:
+    from harness.data.base import Dataset
+    from harness.method import Method
+
+
+@dataclass
+class Workload:
+    """The top-level config keys that can change a point's numbers."""
+
+    limit: int | None = None  # samples; the data set's own number by default
+    max_new_tokens: int | None = None  # each sample's own by default
+    max_prompt_tokens: int | None = None  # what fits the model's context by default
+    batch_size: int = 1
+    repeats: int = 1
+    seed: int = 0
+    temperature: float = 0.0
+    top_p: float = 1.0
+    ignore_eos: bool = False
+    device: str = "auto"  # in a point: cpu or cuda
+    dtype: str = "auto"  # in a point: float32, bfloat16 or float16
+    threads: int | None = None  # compute threads on a CPU; torch's number by default
+    prefill_chunk: int = 8192  # most tokens in one prefill pass
+    compile: bool = False
+    interleave: bool = False  # time the baseline beside the method, batch by batch
+    kl: bool = True  # measure KL from the baseline where a method alters the KV cache
+
+
+@dataclass(frozen=True)
+class Point:
+    id: str
+    baseline_id: str  # the id of the same model and workload with method=none
+    model: ModelConfig  # with its revision resolved
+    dataset: "Dataset"
+    workload: Workload
+    methods: tuple["Method", ...]  # empty for the baseline

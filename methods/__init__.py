@@ -1,0 +1,1 @@
+"""The shipped methods. Every module or package here is imported while planning, and so imports no torch."""
