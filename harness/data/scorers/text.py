@@ -1,0 +1,64 @@
+"""Scorers for short answers. Each takes the best result over the references."""
+
+import re
+import string
+from collections import Counter
+from collections.abc import Sequence
+
+from harness.data.base import Scorer
+from harness.registry import register
+
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+
+class BestOfAnswers(Scorer):
+    def compare(self, output: str, answer: str) -> float:
+        raise NotImplementedError
+
+    def __call__(self, output: str, answers: Sequence[str]) -> float:
+        return max((self.compare(output, answer) for answer in answers), default=0.0)
+
+
+def normal_words(text: str) -> list[str]:
+    """SQuAD's normal form: lower case, without ASCII punctuation or articles."""
+    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
+
+
+def overlap_f1(predicted: Sequence[str], expected: Sequence[str]) -> float:
+    shared = (Counter(predicted) & Counter(expected)).total()
+    return 2 * shared / (len(predicted) + len(expected)) if shared else 0.0
+
+
+@register
+class F1(BestOfAnswers):
+    """Word overlap, as in SQuAD and LongBench."""
+
+    name = "f1"
+
+    def compare(self, output: str, answer: str) -> float:
+        return overlap_f1(normal_words(output), normal_words(answer))
+
+
+@register
+class ExactMatch(BestOfAnswers):
+    """Equal but for case, punctuation, articles and spacing."""
+
+    name = "exact_match"
+
+    def compare(self, output: str, answer: str) -> float:
+        if expected := normal_words(answer):
+            return float(normal_words(output) == expected)
+        # The choice "A" normalises to nothing, as an empty output does.
+        return float(output.strip(string.whitespace + ".()").lower() == answer.strip(string.whitespace + ".()").lower())
+
+
+@register
+class Contains(BestOfAnswers):
+    """The answer occurs in the output, in any letter case, and not inside a longer word or number."""
+
+    name = "contains"
+
+    def compare(self, output: str, answer: str) -> float:
+        words = answer.casefold().split()
+        pattern = r"(?<![a-z0-9])" + r"\s+".join(map(re.escape, words)) + r"(?![a-z0-9])"
+        return float(bool(words and re.search(pattern, output.casefold())))

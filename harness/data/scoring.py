@@ -1,0 +1,37 @@
+"""Scores that can be worked out again from a stored record, with neither the model nor the data set."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from harness import registry
+from harness.data.base import Dataset, Sample, Scalar, Scored
+from harness.errors import require_choice
+
+
+def run_scorer(name: str, output: str, answers: tuple[str, ...]) -> float:
+    scorers = registry.scorers()
+    require_choice("scorer", name, scorers)
+    return scorers[name]()(output, answers)
+
+
+@dataclass
+class Rescorable(Dataset):
+    """Its scores depend on a sample's `answers` and `meta` alone, which every record keeps."""
+
+    def measure(self, sample: Sample, output: str) -> tuple[float, dict[str, Scalar]]:
+        """A score from 0 to 1, and any further figures."""
+        return run_scorer(sample.meta["scorer"], output, sample.answers), {}
+
+    def score(self, sample: Sample, output: str) -> Scored:
+        if not sample.answers:
+            return Scored()
+        share, figures = self.measure(sample, output)
+        return Scored(100 * share, figures, {"dataset": self.name, "answers": list(sample.answers), **sample.meta})
+
+
+def rescore(reference: dict[str, Any], output: str) -> Scored:
+    """Scores `output` against the `reference` of a `Rescorable` data set's record."""
+    meta = dict(reference)
+    name, answers = meta.pop("dataset"), tuple(meta.pop("answers"))
+    require_choice("data set", name, registry.datasets())
+    return registry.datasets()[name]().score(Sample("", "", answers=answers, meta=meta), output)
