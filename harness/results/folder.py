@@ -5,6 +5,8 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+import orjson
+
 from harness.errors import UserError, require
 from harness.records import (
     ENVIRONMENT_FILE,
@@ -87,7 +89,7 @@ def point_folders(directory: Path | str) -> list[PointFolder]:
 
 def _parse(content: bytes, path: Path, line: int | None = None) -> dict[str, Any]:
     try:
-        values = json.loads(content)
+        values = _loads(content)
         newer = values["format"] > FORMAT
     except (ValueError, TypeError, KeyError) as error:
         where = f"{path}, line {line}," if line else path
@@ -95,6 +97,14 @@ def _parse(content: bytes, path: Path, line: int | None = None) -> dict[str, Any
     if newer:
         raise UserError(f"{path} has format {values['format']}, and this harness reads up to {FORMAT}: upgrade harness")
     return values
+
+
+def _loads(content: bytes) -> Any:
+    """orjson is three times as quick, but refuses the NaN that Python writes for a figure that has no value."""
+    try:
+        return orjson.loads(content)
+    except orjson.JSONDecodeError:
+        return json.loads(content)
 
 
 def _build(kind: type[Record], values: dict[str, Any], path: Path) -> Record:

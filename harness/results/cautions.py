@@ -1,0 +1,31 @@
+"""Reasons to distrust a finished point's row. They fill the column `warnings`."""
+
+from collections.abc import Iterator
+
+from harness.results.measures import Row
+from harness.results.runs import Pair
+from harness.results.samples import Samples
+
+
+def cautions(row: Row, pair: Pair, samples: Samples) -> Iterator[str]:
+    greedy = not pair.run.setting("temperature")
+    if row["lossless"] and greedy and row.get("match_rate") is not None and row["match_rate"] < 1:
+        yield (
+            f"NOT LOSSLESS: {1 - row['match_rate']:.1%} of samples differ from the baseline, "
+            f"the earliest at token {row['first_divergence']}"
+        )
+    if row["n_failed"]:
+        yield f"{row['n_failed']} of its samples failed and are left out"
+    if not pair.records:
+        yield "it has no samples"
+    if len(samples.outputs) < len(samples.records):
+        yield "some samples are recorded twice"
+    if row["active_rate"] == 0:
+        yield "the method never acted"
+    if pair.baseline and pair.baseline.status != "ok":
+        yield f"its baseline is {pair.baseline.status}"
+    elif pair.baseline and pair.baseline.hardware != pair.run.hardware and not row.get("pairing"):
+        yield "no speed-up: its baseline ran on other hardware"
+    drift, speedup = row.get("baseline_drift"), row.get("speedup")
+    if row.get("pairing") == "separate" and drift and speedup and drift > (effect := max(speedup, 1 / speedup) - 1):
+        yield f"the baseline's repeats differ by {drift:.1%}, more than the effect of {effect:.1%}: set interleave=true"

@@ -1,0 +1,94 @@
+"""The columns of the two tables: their names, order, kinds and captions."""
+
+from dataclasses import fields
+
+from harness.point import Workload
+
+TABLE_FORMAT = 1
+BASELINE_METHOD = "none"
+PERCENTILES = (50, 95, 99)
+
+
+def bounds(name: str) -> tuple[str, str]:
+    """The columns that hold the 95% interval of `name`."""
+    return f"{name}_low", f"{name}_high"
+
+
+def _with_bounds(*names: str) -> tuple[str, ...]:
+    return tuple(column for name in names for column in (name, *bounds(name)))
+
+
+# A table reads: KEYS, the column of `--by`, the settings from `model` on, the measures from `timing` on, NOTES.
+KEYS = ("point", "status")
+FIRST_SETTINGS = ("model", "dataset", "method", "cache_rate")
+SPEEDUPS = ("speedup", "ttft_speedup", "tpot_speedup", "throughput_speedup")
+STANDARD_FIGURES = (
+    *("decode_hit_rate", "prefill_hit_rate", "decode_ready_rate", "prefill_ready_rate"),
+    *("bits_per_value", "kl"),
+)
+_HEADLINES = ("score", "ttft_ms", "tpot_ms", "tokens_per_s")
+POINT_MEASURES = (
+    *("timing", "lossless", "n", "n_failed", *_HEADLINES, "latency_ms", "kv_bytes", "peak_memory_bytes"),
+    *("match_rate", "first_divergence", "active_rate", *STANDARD_FIGURES),
+    *_with_bounds(*SPEEDUPS, "score_change"),
+    *("pairing", "baseline_drift", "length_ratio", "prompt_tokens", "new_tokens", "prepare_ms"),
+    *("empty_rate", "truncated_rate", "cut_off_rate"),
+    *(column for name in (*_HEADLINES, "latency_ms") for column in bounds(name)),
+    *(f"{name}_p{percentile}" for name in ("ttft_ms", "tpot_ms") for percentile in PERCENTILES),
+)
+SAMPLE_MEASURES = (
+    *("timing", "lossless", "point_status", "sample_id", "repeat", "category", *_HEADLINES),
+    *("batch_ms", "prepare_ms", "kv_bytes", "peak_memory_bytes", "prompt_tokens", "new_tokens", "truncated"),
+    *("active", "match", "first_divergence", "finish_reason", "output_text", "output_ids"),
+)
+POINT_NOTES = ("baseline", "hardware", "error", "warnings", "command", "format")
+SAMPLE_NOTES = ("baseline", "error", "format")
+
+FIXED = frozenset((*KEYS, *FIRST_SETTINGS, *POINT_MEASURES, *SAMPLE_MEASURES, *POINT_NOTES))
+TEXT = frozenset(
+    (
+        *("point", "status", "model", "dataset", "method", "timing", "pairing", "point_status", "sample_id"),
+        *("category", "finish_reason", "output_text", "output_ids"),
+        *("baseline", "hardware", "error", "warnings", "command"),
+    )
+)
+FLAGS = frozenset(("lossless", "truncated", "active", "match"))
+COUNTS = frozenset(
+    (
+        *("n", "n_failed", "repeat", "format", "first_divergence"),
+        *("prompt_tokens", "new_tokens", "kv_bytes", "peak_memory_bytes"),
+    )
+)
+REALS = FIXED - TEXT - FLAGS - COUNTS
+
+_WORKLOAD = frozenset(("model", "dataset", "workload", *(field.name for field in fields(Workload))))
+_CAPTIONS = {
+    "score": "Score (0–100)",
+    "score_change": "Score change (points)",
+    "ttft_ms": "Time to first token (ms)",
+    "tpot_ms": "Time per output token (ms)",
+    "latency_ms": "Request latency (ms)",
+    "tokens_per_s": "Throughput (tokens/s)",
+    "kv_bytes": "KV cache (bytes)",
+    "speedup": "Latency speed-up (×)",
+    "ttft_speedup": "First-token speed-up (×)",
+    "tpot_speedup": "Decode speed-up (×)",
+    "throughput_speedup": "Throughput speed-up (×)",
+    "match_rate": "Outputs equal to the baseline's",
+    "kl": "KL from the baseline (nats)",
+}
+_UNITS = {"_ms": "ms", "_bytes": "bytes", "_gbps": "Gbit/s", "_per_s": "1/s"}
+
+
+def is_workload(setting: str) -> bool:
+    """Whether a point shares this setting with its baseline."""
+    return setting.partition(".")[0] in _WORKLOAD
+
+
+def caption(column: str) -> str:
+    """The column in words, with its unit."""
+    if column in _CAPTIONS:
+        return _CAPTIONS[column]
+    suffix = next((suffix for suffix in _UNITS if column.endswith(suffix)), "")
+    words = column.removesuffix(suffix).replace("_", " ").replace(".", " ")
+    return words[:1].upper() + words[1:] + (f" ({_UNITS[suffix]})" if suffix else "")

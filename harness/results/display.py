@@ -1,0 +1,124 @@
+"""What a reader is shown of a table: the settings that were swept, and numbers with their units and intervals."""
+
+from collections.abc import Iterable
+from math import floor, log10
+from typing import Any
+
+from harness.results.columns import BASELINE_METHOD, SPEEDUPS, STANDARD_FIGURES, bounds
+from harness.results.measures import Row
+from harness.results.table import Table
+
+_POINT_COLUMNS = (
+    *("n", "score", "score_change", "ttft_ms", "tpot_ms", "tokens_per_s", "speedup"),
+    *("kv_bytes", "peak_memory_bytes", "match_rate", "active_rate", *STANDARD_FIGURES),
+)
+_SAMPLE_COLUMNS = ("sample_id", "repeat", "score", "ttft_ms", "tpot_ms", "new_tokens", "match", "output_text")
+_BYTE_UNITS = ("B", "kB", "MB", "GB", "TB")
+
+
+def swept(rows: list[Row], settings: Iterable[str]) -> list[str]:
+    """The settings that take several values, less those that only repeat another: an alias, a model's revision."""
+    chosen = [row for row in rows if row["method"] != BASELINE_METHOD]
+    chosen_baselines = {row.get("baseline") for row in chosen}
+    chosen += [row for row in rows if row["method"] == BASELINE_METHOD and row["point"] not in chosen_baselines]
+    chosen = [row for row in chosen if row["method"]]
+    kept: dict[str, list[Any]] = {}
+    for name in settings:
+        values = [row.get(name) for row in chosen]
+        # A knob that is unset on some rows of its own method varies too.
+        owners = {row["method"] for row in chosen if row.get(name) is not None}
+        varies = len({row.get(name) for row in chosen if row["method"] in owners}) > 1
+        repeats = (
+            (name.endswith(f".{other}") and values == theirs)
+            or (name.startswith(f"{other}.") and determines(theirs, values))
+            for other, theirs in kept.items()
+        )
+        if varies and not any(repeats):
+            kept[name] = values
+    return list(kept)
+
+
+def determines(causes: list[Any], effects: list[Any]) -> bool:
+    return len(set(zip(causes, effects, strict=True))) == len(set(causes))
+
+
+def label(row: Row, names: Iterable[str]) -> str:
+    """The method and these settings, as one would type them."""
+    shown = [f"{name}={setting_text(row[name])}" for name in names if name != "method" and row.get(name) is not None]
+    method = "baseline" if row["method"] == BASELINE_METHOD else row["method"] or row["point"]
+    return " ".join([method, *(text.removeprefix(f"{method}.") for text in shown)])
+
+
+def headline_columns(table: Table) -> list[str]:
+    """The settings that tell rows apart, then the main measures that have something to say."""
+    rows = list(table.rows())
+    settings = {"method", *swept(rows, table.settings)} | ({"cache_rate"} if table.distinct("cache_rate") else set())
+    quiet = {"status": ["ok"], "timing": ["measured"], "active_rate": [1], "repeat": [0]}
+    quiet["hardware"] = table.distinct("hardware")[:1]
+    measures = ("hardware", "status", "timing", *(_SAMPLE_COLUMNS if table.per_sample else _POINT_COLUMNS))
+    telling = [name for name in measures if table.distinct(name) not in ([], quiet.get(name))]
+    return list(dict.fromkeys([*table.by, *(name for name in table.settings if name in settings), *telling]))
+
+
+def cell(row: Row, name: str, is_setting: bool = False) -> str:
+    """Comparisons with the baseline carry their interval."""
+    value = row.get(name)
+    if value is None:
+        return ""
+    if is_setting or isinstance(value, str | bool):
+        return setting_text(value)
+    low, high = (row.get(bound) for bound in bounds(name))
+    if name in (*SPEEDUPS, "score_change") and low is not None and high is not None:
+        return f"{number(name, value)} [{number(name, low).rstrip('×')}, {number(name, high).rstrip('×')}]"
+    return number(name, value)
+
+
+def setting_text(value: Any) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:.10g}" if isinstance(value, float) else str(value)
+
+
+def number(name: str, value: float) -> str:
+    if name.endswith("_bytes"):
+        power = byte_power(value)
+        return f"{_three_digits(value / 1000**power) if power else round(value)} {_BYTE_UNITS[power]}"
+    if name in SPEEDUPS:
+        return f"{value:.2f}×"
+    if name == "score_change":
+        return f"{value:+.1f}" if value else "0.0"
+    if name == "score":
+        return f"{value:.1f}"
+    if name.endswith("_rate"):
+        # Only a rate of exactly one reads 1.000.
+        return f"{min(value, 0.999) if value < 1 else value:.3f}"
+    return str(value) if isinstance(value, int) else _three_digits(value)
+
+
+def byte_power(size: float) -> int:
+    """The power of 1000 in which a size reads best."""
+    return min(int(log10(max(abs(size), 1)) // 3), len(_BYTE_UNITS) - 1)
+
+
+def byte_unit(power: int) -> str:
+    return _BYTE_UNITS[power]
+
+
+def _three_digits(value: float) -> str:
+    if abs(value) < 1e-4:
+        return f"{value:.2g}"
+    return f"{value:.{max(0, 2 - floor(log10(abs(value))))}f}"
+
+
+def remarks(table: Table) -> list[str]:
+    """One line for each point that did not finish or that has a warning."""
+    rows = list(table.rows())
+    names = swept(rows, table.settings)
+    lines = []
+    for row in rows:
+        who = f"{label(row, [*table.by, *names])} ({row['point']})"
+        if row["status"] != "ok":
+            lines.append(f"{row['status']}: {who}" + (f": {row['error']}" if row.get("error") else ""))
+        if row.get("warnings"):
+            lines.append(f"warning: {who}: {row['warnings']}")
+    return list(dict.fromkeys(lines))

@@ -1,0 +1,87 @@
+"""A point's own figures, from its samples."""
+
+from math import inf
+from typing import Any
+
+import numpy as np
+
+from harness.results import bootstrap
+from harness.results.bootstrap import Estimate
+from harness.results.columns import FIXED, PERCENTILES, STANDARD_FIGURES, bounds
+from harness.results.samples import Samples, by_name
+
+Row = dict[str, Any]
+_MOST_DISTINCT_TEXTS = 8
+
+
+def spread(name: str, estimate: Estimate) -> Row:
+    """An estimate as its three columns."""
+    return dict(zip((name, *bounds(name)), estimate, strict=True))
+
+
+def average(values: np.ndarray) -> float | None:
+    present = values[np.isfinite(values)]
+    return float(present.mean()) if len(present) else None
+
+
+def figure_column(name: str, settings: Row) -> str:
+    """A method's figure keeps its name unless another column has it."""
+    taken = name in settings or (name in FIXED and name not in STANDARD_FIGURES)
+    return f"figure.{name}" if taken else name
+
+
+def measures(samples: Samples, settings: Row) -> Row:
+    return _times(samples) | _outputs(samples) | _figures(samples, settings) | _ratios(samples, settings)
+
+
+def _times(samples: Samples) -> Row:
+    row = spread("latency_ms", bootstrap.mean(samples.latency(samples["new_tokens"]), samples.batches))
+    row |= spread("tokens_per_s", bootstrap.ratio(samples["new_tokens"], samples["batch_ms"] / 1000, samples.batches))
+    for name in ("ttft_ms", "tpot_ms"):
+        row |= spread(name, bootstrap.mean(samples[name], samples.batches))
+        times = samples.raw(name)[np.isfinite(samples.raw(name))]
+        if len(times):
+            quantiles = np.percentile(times, PERCENTILES).tolist()
+            row |= {f"{name}_p{percentile}": time for percentile, time in zip(PERCENTILES, quantiles, strict=True)}
+    return row
+
+
+def _outputs(samples: Samples) -> Row:
+    texts = [record.get("output_text") for record in samples.records]
+    endings = [record.get("finish_reason") for record in samples.records]
+    peaks = samples.raw("peak_memory_bytes")
+    return {
+        **spread("score", bootstrap.bounded_mean(samples["score"], 0, 100)),
+        **{name: average(samples[name]) for name in ("kv_bytes", "prompt_tokens", "new_tokens", "prepare_ms")},
+        "peak_memory_bytes": float(np.nanmax(peaks)) if np.isfinite(peaks).any() else None,
+        "active_rate": average(samples["active"]),
+        "truncated_rate": average(samples["truncated"]),
+        "empty_rate": average(samples.averaged([None if text is None else not text.strip() for text in texts])),
+        "cut_off_rate": average(samples.averaged([None if end is None else end == "length" for end in endings])),
+    }
+
+
+def _figures(samples: Samples, settings: Row) -> Row:
+    row: Row = {}
+    for name, values in by_name(samples.records, "figures").items():
+        column = figure_column(name, settings)
+        if str in set(map(type, values)):
+            distinct = sorted({str(value) for value in values if value is not None})
+            more = ["…"] if len(distinct) > _MOST_DISTINCT_TEXTS else []
+            row[column] = "; ".join(distinct[:_MOST_DISTINCT_TEXTS] + more)
+        elif name == "kl":
+            row |= spread(column, bootstrap.clipped(bootstrap.mean(samples.averaged(values)), 0, inf))
+        else:
+            row[column] = average(samples.averaged(values))
+    return row
+
+
+def _ratios(samples: Samples, settings: Row) -> Row:
+    row: Row = {}
+    for name, pairs in by_name(samples.records, "ratios").items():
+        parts = np.array([pair or (0, 0) for pair in pairs], dtype=float)
+        parts[~np.isfinite(parts).all(axis=1)] = 0
+        estimate = bootstrap.ratio(samples.summed(parts[:, 0]), samples.summed(parts[:, 1]), samples.batches)
+        most = 1 if name.endswith("_rate") else inf
+        row |= spread(figure_column(name, settings), bootstrap.clipped(estimate, 0, most))
+    return row
