@@ -1,105 +1,21 @@
 """Reads JSON Lines, JSON, CSV, Parquet and text files as rows, lazily. Every error names the file and line."""
 
-import ast
 import csv
 import json
-import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
+from harness.data.row import Row, column_key
 from harness.errors import UserError, require
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_LINES = 30
 _CHUNK_CHARACTERS = 1 << 20
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
-_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-def _key(column: object) -> str:
-    return re.sub(r"[\s_-]+", "_", str(column).strip().casefold())
-
-
-def is_valid_text(text: str) -> bool:
-    """JSON can spell half of a character, which no tokenizer takes."""
-    return not _LONE_SURROGATE.search(text)
-
-
-@dataclass(frozen=True)
-class Row:
-    """Column names match whatever their letter case, and with spaces or hyphens for underscores."""
-
-    where: str  # file:line
-    values: Mapping[str, Any]
-    untyped: bool = False  # CSV, where every cell is text
-
-    def error(self, cause: str) -> UserError:
-        return UserError(f"{self.where}: {cause}")
-
-    def _names(self, column: str) -> list[str]:
-        return [name for name in self.values if _key(name) == _key(column)]
-
-    def has(self, column: str) -> bool:
-        return bool(self._names(column))
-
-    def get(self, column: str) -> Any:
-        """The value, or None where the column is absent."""
-        names = self._names(column)
-        if len(names) > 1:
-            raise self.error(f"columns '{names[0]}' and '{names[1]}' have the same name")
-        return self.values[names[0]] if names else None
-
-    def value(self, column: str) -> Any:
-        if not self.has(column):
-            raise self.error(f"no column '{column}'; found {', '.join(map(repr, self.values)) or 'none'}")
-        return self.get(column)
-
-    def text(self, column: str, empty: bool = False) -> str:
-        text = self._as_text(column, self.value(column))
-        if not (empty or text.strip()):
-            raise self.error(f"'{column}' is empty")
-        return text
-
-    def texts(self, column: str) -> tuple[str, ...]:
-        """A list of texts, or one text. A CSV cell may spell the list as JSON or Python does."""
-        value = self.value(column)
-        if self.untyped and re.fullmatch(r"""\s*\[\s*(["'].*["'])?\s*\]\s*""", value, re.DOTALL):
-            value = self._spelt_list(column, value.strip())
-        if isinstance(value, list):
-            return tuple(self._as_text(column, item) for item in value)
-        text = self._as_text(column, value)
-        return (text,) if text.strip() else ()
-
-    def number(self, column: str) -> float:
-        value = self.value(column)
-        with suppress(TypeError, ValueError, OverflowError):
-            if math.isfinite(number := float(value)) and not isinstance(value, bool):
-                return number
-        raise self.error(f"'{column}' must be a number such as 1.5, not {value!r:.40}")
-
-    def _spelt_list(self, column: str, cell: str) -> Any:
-        with suppress(ValueError):
-            return json.loads(cell)
-        # Python would join the items of NumPy's ['a' 'b'] into one.
-        with suppress(ValueError, SyntaxError):
-            if not re.search(r"""["']\s+["']""", cell):
-                return ast.literal_eval(cell)
-        raise self.error(f"""'{column}' is a broken list: write it as ["one", "two"]""")
-
-    def _as_text(self, column: str, value: object) -> str:
-        if value is None or (isinstance(value, float) and math.isnan(value)):
-            return ""
-        if isinstance(value, list | dict | bytes):
-            raise self.error(f"'{column}' must be text, not {type(value).__name__}")
-        text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
-        if not is_valid_text(text):
-            raise self.error(f"'{column}' holds half of a Unicode character (a lone surrogate)")
-        return text
 
 
 def read_rows(path: str | Path, columns: Sequence[str]) -> Iterator[Row]:
@@ -108,24 +24,29 @@ def read_rows(path: str | Path, columns: Sequence[str]) -> Iterator[Row]:
     require(path.is_file(), f"{path} is a folder, not a file" if path.is_dir() else f"file {path} does not exist")
     suffix = path.suffix.lower()
     require(suffix in SUFFIXES, f"{path}: cannot tell its format; its name must end in one of {', '.join(SUFFIXES)}")
+    with opened(path, binary=suffix == ".parquet") as file:
+        yield from parse_rows(file, str(path), columns)
+
+
+@contextmanager
+def opened(path: Path, binary: bool = False) -> Iterator[IO[Any]]:
     try:
-        with path.open("rb") if suffix == ".parquet" else path.open(encoding="utf-8-sig") as file:
-            yield from parse_rows(file, str(path), columns)
+        with path.open("rb") if binary else path.open(encoding="utf-8-sig") as file:
+            yield file
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror or error}") from error
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text: save it with the UTF-8 encoding") from error
 
 
 def parse_rows(file: IO[Any], name: str, columns: Sequence[str]) -> Iterator[Row]:
     """As `read_rows`, for a file that is already open."""
     found = False
-    try:
-        for row in _READERS[Path(name).suffix.lower()](file, name, columns):
-            for column in columns:
-                row.value(column)
-            found = True
-            yield row
-    except UnicodeDecodeError as error:
-        raise UserError(f"{name} is not UTF-8 text: save it with the UTF-8 encoding") from error
+    for row in _READERS[Path(name).suffix.lower()](file, name, columns):
+        for column in columns:
+            row.value(column)
+        found = True
+        yield row
     require(found, f"{name} has no rows")
 
 
@@ -179,14 +100,14 @@ def _find_header(lines: Sequence[str], name: str, columns: Sequence[str]) -> tup
         splits = [(next(csv.reader([line], delimiter=s, skipinitialspace=True), []), s) for s in _SEPARATORS]
         splits.sort(key=lambda split: -len(split[0]))
         for cells, separator in splits:
-            if any(cells) and {_key(column) for column in columns} <= {_key(cell) for cell in cells}:
+            if any(cells) and {column_key(column) for column in columns} <= {column_key(cell) for cell in cells}:
                 # With one column nothing separates, so a comma is part of the text.
                 return index, separator if len(cells) > 1 else "\x1f", [cell.strip() for cell in cells]
         named = [cell.strip() for cell in splits[0][0] if cell.strip()]
         if len(nearest[1]) < min(len(named), 2):
             nearest = index, named
     require(nearest[1], f"{name} has no rows")
-    missing = next(column for column in columns if _key(column) not in map(_key, nearest[1]))
+    missing = next(column for column in columns if column_key(column) not in map(_key, nearest[1]))
     raise UserError(f"{name}:{nearest[0] + 1}: no column '{missing}'; found {', '.join(map(repr, nearest[1])):.200}")
 
 

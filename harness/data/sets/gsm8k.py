@@ -1,0 +1,73 @@
+"""GSM8K (Cobbe et al., 2021)."""
+
+from collections import Counter
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from harness.data.base import Sample, Scalar
+from harness.data.published import Groups, OnHub, Source
+from harness.data.rows import read_rows
+from harness.data.scorers.numbers import last_number, marked_number, reference_number
+from harness.data.scoring import run_scorer
+from harness.errors import require, require_choice
+from harness.registry import register
+
+_COLUMNS = ("question", "answer")
+_READINGS = ("flexible", "strict")
+_INSTRUCTION = 'Work it out step by step, then give the final number on a line of its own, after "#### ".'
+
+
+@register
+@dataclass
+class Gsm8k(OnHub):
+    """Grade-school maths problems, zero- or few-shot."""
+
+    name = "gsm8k"
+    repo = "openai/gsm8k"
+
+    shots: int = 0
+    chat: bool | None = None  # by default, only without shots
+    scorer: str = "flexible"  # which of the two scores is `score`
+
+    def validate(self) -> None:
+        require(self.shots >= 0, f"dataset.shots must be 0 or more, not {self.shots}")
+        require_choice("dataset.scorer", self.scorer, _READINGS)
+        super().validate()
+
+    def sources(self) -> list[Source]:
+        splits = ("test", "train") if self.shots else ("test",)
+        return [Source(f"main/{split}-00000-of-00001.parquet", (split,)) for split in splits]
+
+    def groups(self, files: list[Path], skipped: Counter[str]) -> Groups:
+        chat = not self.shots if self.chat is None else self.chat
+        instructed = chat and not self.shots
+        examples = self._examples(files[1]) if self.shots else ""
+        for index, row in enumerate(read_rows(files[0], _COLUMNS)):
+            question, answer = row.text("question"), reference_number(row.text("answer"))
+            if answer is None:
+                raise row.error("'answer' holds no number")
+            yield [
+                Sample(
+                    id=str(index),
+                    context=examples,
+                    question=f"{question}\n\n{_INSTRUCTION}" if instructed else f"Question: {question}\nAnswer:",
+                    chat=chat,
+                    answers=(f"{answer:f}",),
+                    max_new_tokens=512,
+                    stop=() if instructed else ("Question:",),
+                    meta={"scorer": self.scorer},
+                )
+            ]
+
+    def measure(self, sample: Sample, output: str) -> tuple[float, dict[str, Scalar]]:
+        shares = {reading: run_scorer(f"gsm8k_{reading}", output, sample.answers) for reading in _READINGS}
+        figures: dict[str, Scalar] = {f"{reading}_score": 100 * share for reading, share in shares.items()}
+        figures["unparsed_rate"] = float(last_number(output) is None)
+        figures["strict_unparsed_rate"] = float(marked_number(output) is None)
+        return shares[sample.meta["scorer"]], figures
+
+    def _examples(self, file: Path) -> str:
+        rows = list(islice(read_rows(file, _COLUMNS), self.shots))
+        require(len(rows) == self.shots, f"dataset.shots is {self.shots}, but {file} has only {len(rows)} rows")
+        return "".join(f"Question: {row.text('question')}\nAnswer: {row.text('answer')}\n\n" for row in rows)

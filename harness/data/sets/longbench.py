@@ -1,0 +1,134 @@
+"""LongBench and LongBench-E (Bai et al., 2024)."""
+
+import io
+import json
+import zipfile
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.data.base import Sample, Scalar
+from harness.data.hub import PinnedFile
+from harness.data.longbench_tasks import MATCHERS, TASKS, base_name, bucket, read_reference, score_output
+from harness.data.published import Groups, OnHub, Source
+from harness.data.rows import Row, opened, parse_rows, read_rows
+from harness.digest import digest
+from harness.errors import UserError, require, require_choice
+from harness.registry import register
+
+TEMPLATES_NAME = "dataset2prompt.json"
+OFFICIAL_TEMPLATES = PinnedFile(
+    "https://raw.githubusercontent.com/THUDM/LongBench/2e00731f8d0bff23dc4325161044d0ed8af94c1e"
+    f"/LongBench/config/{TEMPLATES_NAME}",
+    "56d22ad4f382169c2b8a11ff4c982a4a1bea096c8152b0f0b85b64686b157c30",
+    offline_key="dataset.templates",
+)
+# Of the parsed file, so that a copy saved another way is still known as official.
+_OFFICIAL_DIGEST = "15263fc6984d006963cb466f685fae048c2d0d10739aea82f3b7d0b60d8be61a"
+_COLUMNS = ("context", "input", "answers")
+
+
+@register
+@dataclass
+class LongBench(OnHub):
+    """LongBench's 21 long-context tasks; a task with the suffix _e is LongBench-E's."""
+
+    name = "longbench"
+    repo = "zai-org/LongBench"
+
+    task: str = "qasper"
+    templates: str | None = None
+    matcher: str = "difflib"  # for the code tasks
+    chat: bool | None = None  # the task's own rule by default
+
+    def validate(self) -> None:
+        base_name(self.task)
+        require_choice("dataset.matcher", self.matcher, MATCHERS)
+        super().validate()
+        if file := self._local_templates():
+            self._template(file)
+
+    def knobs(self) -> dict[str, Any]:
+        is_code = TASKS[base_name(self.task)].metric == "code"
+        return {key: value for key, value in super().knobs().items() if key != "matcher" or is_code}
+
+    def sources(self) -> list[Source]:
+        return [Source("data.zip", (self.task, f"data/{self.task}"))]
+
+    def other_content(self) -> dict[str, Scalar]:
+        file = self._local_templates()
+        found = digest(_read_templates(file)) if file else _OFFICIAL_DIGEST
+        return {"templates": "official" if found == _OFFICIAL_DIGEST else f"custom-{found[:12]}"}
+
+    def groups(self, files: list[Path], skipped: Counter[str]) -> Groups:
+        task, is_samsum = TASKS[base_name(self.task)], base_name(self.task) == "samsum"
+        before, after = self._template(self._local_templates() or OFFICIAL_TEMPLATES.fetch())
+        for index, row in enumerate(self._rows(files[0])):
+            if row.get("dataset") and str(row.get("dataset")).removesuffix("_e") != base_name(self.task):
+                raise row.error(f"a row of the task {row.get('dataset')}, but dataset.task is {self.task}")
+            answers, meta = read_reference(row, self.task, self.matcher)
+            question = row.text("input", empty=True)
+            yield [
+                Sample(
+                    id=str(row.get("_id") or index),
+                    context=before.format(input=question) + row.text("context", empty=True),
+                    question=after.format(input=question),
+                    chat=task.chat if self.chat is None else self.chat,
+                    answers=answers,
+                    category=bucket(meta["length"]) if self.task.endswith("_e") else None,
+                    max_new_tokens=task.max_new_tokens,
+                    min_new_tokens=int(is_samsum),
+                    stop_at_newline_token=is_samsum,
+                    meta=meta,
+                )
+            ]
+
+    def measure(self, sample: Sample, output: str) -> tuple[float, dict[str, Scalar]]:
+        return score_output(output, sample.answers, sample.meta), {}
+
+    def _rows(self, file: Path) -> Iterator[Row]:
+        if file.suffix.lower() != ".zip":
+            yield from read_rows(file, _COLUMNS)
+            return
+        member = f"data/{self.task}.jsonl"
+        try:
+            with opened(file, binary=True) as content, zipfile.ZipFile(content) as archive:
+                require(member in archive.namelist(), f"{file} has no {member}")
+                with io.TextIOWrapper(archive.open(member), encoding="utf-8-sig") as text:
+                    yield from parse_rows(text, f"{file}/{member}", _COLUMNS)
+        except zipfile.BadZipFile as error:
+            raise UserError(f"{file} is not a sound zip file: {error}") from error
+
+    def _local_templates(self) -> Path | None:
+        if self.templates:
+            return Path(self.templates).expanduser()
+        path = self.local_path()
+        beside = path and (path if path.is_dir() else path.parent) / TEMPLATES_NAME
+        return beside if beside and beside.is_file() else None
+
+    def _template(self, file: Path) -> tuple[str, str]:
+        """The parts before and after the context."""
+        name = base_name(self.task)
+        template = _read_templates(file).get(name)
+        require(isinstance(template, str), f"{file} has no template for {name}")
+        before, slot, after = str(template).partition("{context}")
+        require(slot, f"{file}: the template for {name} has no {{context}}")
+        try:
+            before.format(input=""), after.format(input="")
+        except (LookupError, ValueError, AttributeError) as error:
+            rule = "may hold one {context} and any {input}; double other braces"
+            raise UserError(f"{file}: the template for {name} {rule} ({error})") from error
+        return before, after
+
+
+def _read_templates(file: Path) -> dict[str, Any]:
+    try:
+        templates = json.loads(file.read_bytes())
+    except OSError as error:
+        raise UserError(f"cannot read the templates {file}: {error.strerror}") from error
+    except ValueError as error:
+        raise UserError(f"{file} is broken JSON: {error}") from error
+    require(isinstance(templates, dict), f"{file} must be a JSON object of task names and templates")
+    return dict(templates)

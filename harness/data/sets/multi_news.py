@@ -1,0 +1,64 @@
+"""Multi-News's test set (Fabbri et al., 2019)."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import zip_longest
+from pathlib import Path
+
+from harness.data.base import Sample
+from harness.data.published import Groups, OnHub, Source
+from harness.data.rows import SUFFIXES, opened, read_rows
+from harness.errors import require
+from harness.registry import register
+
+
+@register
+@dataclass
+class MultiNews(OnHub):
+    """Summarise several news articles on one event."""
+
+    name = "multi_news"
+    repo = "alexfabbri/multi_news"
+    skip_counts = ("skipped_rows",)
+
+    def sources(self) -> list[Source]:
+        """A file of rows, or the authors' pair of files with a line for each event."""
+        documents, path = Source("data/test.src.cleaned", ("test",)), self.local_path()
+        file = documents.find(path) if path and path.is_dir() else path
+        return [documents] if file and file.suffix.lower() in SUFFIXES else [documents, Source("data/test.tgt")]
+
+    def groups(self, files: list[Path], skipped: Counter[str]) -> Groups:
+        for index, (document, summary) in enumerate(_events(files)):
+            articles = [
+                text for part in document.replace("NEWLINE_CHAR", "\n").split("|||||") if (text := part.strip())
+            ]
+            if not (articles and summary.strip()):
+                skipped["skipped_rows"] += 1
+                continue
+            yield [
+                Sample(
+                    id=str(index),
+                    context="".join(f"Article {number}:\n{text}\n\n" for number, text in enumerate(articles, 1)),
+                    question="Write one summary of all these articles, in about 250 words.",
+                    answers=(summary.strip().removeprefix("– "),),
+                    max_new_tokens=512,
+                    meta={"scorer": "rouge_l"},
+                )
+            ]
+
+
+def _events(files: list[Path]) -> Iterator[tuple[str, str]]:
+    if len(files) == 1:
+        for row in read_rows(files[0], ["document", "summary"]):
+            yield row.text("document", empty=True), row.text("summary", empty=True)
+        return
+    for number, pair in enumerate(zip_longest(*map(_lines, files)), 1):
+        if "".join(filter(None, pair)).strip():
+            require(None not in pair, f"{files[0]} and {files[1]} must pair line by line, but one lacks line {number}")
+            yield pair
+
+
+def _lines(file: Path) -> Iterator[str]:
+    with opened(file) as text:
+        yield from text

@@ -1,0 +1,65 @@
+"""Conversations that people shared from ChatGPT."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.data.base import Sample
+from harness.data.published import Groups, OnHub, Source
+from harness.data.row import Row, is_valid_text
+from harness.data.rows import read_rows
+from harness.errors import require_choice
+from harness.registry import register
+
+_ROLES = dict.fromkeys(("human", "user"), "user") | dict.fromkeys(
+    ("gpt", "chatgpt", "assistant", "bard", "bing"), "assistant"
+)
+
+
+@register
+@dataclass
+class ShareGpt(OnHub):
+    """ShareGPT: first turns, or whole conversations in order. 1,000 samples by default; not scored."""
+
+    name = "sharegpt"
+    repo = "anon8231489123/ShareGPT_Vicuna_unfiltered"
+    default_limit = 1000
+    skip_counts = ("skipped_rows", "skipped_turns", "merged_turns")
+
+    turns: str = "first"
+
+    def validate(self) -> None:
+        require_choice("dataset.turns", self.turns, ("first", "all"))
+        super().validate()
+
+    def sources(self) -> list[Source]:
+        names = ("ShareGPT_V3_unfiltered_cleaned_split", "sharegpt", "sharegpt_v3_sample")
+        return [Source(f"{names[0]}.json", names)]
+
+    def groups(self, files: list[Path], skipped: Counter[str]) -> Groups:
+        for index, row in enumerate(read_rows(files[0], ["conversations"])):
+            turns = _alternating_turns(row, skipped)
+            if not turns:
+                skipped["skipped_rows"] += 1
+                continue
+            name = row.get("id") or index
+            yield [
+                Sample(f"{name}/{at // 2}", turns[at][1], history=tuple(turns[:at]), max_new_tokens=256)
+                for at in range(0, len(turns) if self.turns == "all" else 1, 2)
+            ]
+
+
+def _alternating_turns(row: Row, skipped: Counter[str]) -> list[tuple[str, str]]:
+    """User, assistant, user and so on: the only order that every chat template takes."""
+    turns: list[tuple[str, str]] = []
+    for message in row.objects("conversations"):
+        role = _ROLES.get(message.text("from", empty=True).strip().lower())
+        text = message.text("value", empty=True) if is_valid_text(str(message.value("value"))) else ""
+        if role is None or not text.strip() or (role == "assistant" and not turns):
+            skipped["skipped_turns"] += 1
+        elif turns and turns[-1][0] == role:
+            skipped["merged_turns"] += 1
+            turns[-1] = role, f"{turns[-1][1]}\n\n{text}"
+        else:
+            turns.append((role, text))
+    return turns
