@@ -21,6 +21,7 @@ class ModelConfig:
     trust_remote_code: bool = False
     tokenizer: str | None = None  # a hub id or folder; the model's own by default
     chat_template: str | None = None  # Jinja; replaces the tokenizer's
+    template_date: str = "2025-01-01"  # "today", for chat templates that print it
     overrides: dict[str, Any] = field(default_factory=dict)  # replaces keys of config.json
 
 

@@ -32,7 +32,7 @@ class LayerView:
     queries: torch.Tensor  # [query heads, new tokens, size]; the new tokens are the last of the keys
     keys: torch.Tensor  # [KV heads, all tokens, size]
     scale: float
-    bias: torch.Tensor | None  # [query heads or 1, observed, all tokens]: sliding window and ALiBi, to add to logits
+    bias: torch.Tensor | None  # [query heads, observed, all tokens]: sliding window and ALiBi, to add to logits
 
 
 @dataclass(frozen=True)
@@ -120,8 +120,6 @@ class Keeper(Runtime):
 
 class Proposer(Runtime):
     """The PROPOSE seam. The engine verifies exactly, for greedy decoding and for sampling."""
-
-    longest_draft: int = 0
 
     def propose(self, batch: "Batch", rows: Sequence["Row"]) -> Sequence[Draft]:
         """One draft for each unfinished row, to follow `row.request.prompt + row.output`."""

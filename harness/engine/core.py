@@ -1,0 +1,152 @@
+"""A loaded model and its forward pass."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Literal, TypeVar
+
+import torch
+
+from harness.digest import digest
+from harness.engine import attention, wiring
+from harness.engine.attention_math import Scoring
+from harness.engine.device import Device
+from harness.engine.experts import Routing, expert_layers
+from harness.engine.kv import KVBlock, KVStore
+from harness.engine.linear import prepack_linears
+from harness.engine.loading import ModelSource
+from harness.engine.passes import Feed, Pass, Selection, Stage
+from harness.engine.seams import ExpertSource, ModelLoader, Runtime
+from harness.errors import require
+
+Owner = TypeVar("Owner", bound=Runtime)
+
+
+class Engine:
+    """`model` is wired to the engine: run it through `forward`, not by calling it."""
+
+    def __init__(self, source: ModelSource, device: Device, loader: ModelLoader | None = None) -> None:
+        self.source, self.device, self.dtype = source, device, source.dtype
+        self._keeps_positions = wiring.needs_positions(source.config)
+        self.model = (loader(source, device) if loader else source.load(device)).requires_grad_(False)
+        self.config = self.model.config.get_text_config()
+        # Names what computed a KV entry: model, revision, dtype and how the weights were loaded.
+        self.fingerprint = digest([asdict(source.settings), str(self.dtype), repr(loader)])[:32]
+        self.expert_layers = expert_layers(self.model)
+        self.runtimes: Sequence[Runtime] = ()
+        self._expert_source: ExpertSource | None = None
+        self._current: Pass | None = None
+        self._probed: dict[int, tuple[torch.Tensor, ...]] = {}
+        prepack_linears(self.model)
+        self._arguments = wiring.connect(self.model, self._attend, self._mix_experts)
+        self.model.base_model.register_forward_hook(self._keep_hidden)
+        self._probe()
+        queries, keys, values = self._probed[0]
+        self.layers = len(self._probed)
+        self.query_heads, self.kv_heads = queries.shape[1], keys.shape[1]
+        self.key_size, self.value_size = keys.shape[3], values.shape[3]
+        device.release()
+
+    @contextmanager
+    def attached(self, runtimes: Sequence[Runtime]) -> Iterator[None]:
+        """Within it, every pass goes through these methods' hooks."""
+        earlier = self.runtimes, self._expert_source
+        self.runtimes = runtimes
+        self._expert_source = self.owner(ExpertSource)
+        try:
+            yield
+        finally:
+            self.runtimes, self._expert_source = earlier
+
+    def owner(self, seam: type[Owner]) -> Owner | None:
+        return next((runtime for runtime in self.runtimes if isinstance(runtime, seam)), None)
+
+    def new_store(self, planned: Sequence[int]) -> KVStore:
+        """A store with a row for each planned length."""
+        devices = [self._probed[layer][1].device for layer in range(self.layers)]
+        return KVStore(devices, planned, self.dtype, self._keeps_positions)
+
+    @torch.inference_mode()
+    def forward(
+        self,
+        store: KVStore,
+        feeds: Sequence[Feed],
+        stage: Stage = "aside",
+        logits: Literal["last", "all"] = "last",
+        selection: Selection | None = None,
+    ) -> Pass:
+        """Appends the feeds to their rows. Gives logits for each feed's last token, or for all tokens."""
+        tokens: list[int] = []
+        positions: list[int] = []
+        spans = []
+        for feed in feeds:
+            start = store.next_position(feed.row)
+            placed = range(start, start + len(feed.tokens)) if feed.positions is None else feed.positions
+            spans.append(slice(len(tokens), len(tokens) + len(feed.tokens)))
+            tokens += feed.tokens
+            positions += placed
+            store.positions[feed.row] += placed
+        packed = torch.tensor([tokens, positions], device=self.device.torch)
+        wanted: int | torch.Tensor = 0
+        if logits == "last" and len(tokens) > len(feeds):
+            wanted = torch.tensor([span.stop - 1 for span in spans])
+        current = Pass(stage, store, feeds, spans, packed[1], max(positions), selection)
+        for runtime in self.runtimes:
+            runtime.before_pass(current)
+        self._current = current
+        try:
+            current.logits = self._run(packed[:1], packed[1:], wanted)[0]
+        finally:
+            self._current = None
+        for runtime in self.runtimes:
+            runtime.after_pass(current)
+        return current
+
+    @torch.inference_mode()
+    def encode(self, tokens: Sequence[int], positions: Sequence[int] | None = None, stage: Stage = "aside") -> KVBlock:
+        """The KV of a text by itself."""
+        store = self.new_store([len(tokens)])
+        self.forward(store, [Feed(0, tokens, positions)], stage)
+        return store.export(0)
+
+    def _run(self, tokens: torch.Tensor, positions: torch.Tensor, wanted: int | torch.Tensor) -> torch.Tensor:
+        output = self.model(tokens, position_ids=positions, use_cache=False, logits_to_keep=wanted, **self._arguments)
+        return output.logits
+
+    @torch.inference_mode()
+    def _probe(self) -> None:
+        """One pass outside any store shows each layer's shapes and device, and that none bypasses the engine."""
+        token = torch.zeros(1, 1, dtype=torch.long, device=self.device.torch)
+        self._run(token, token, 0)
+        require(
+            len(self._probed) == self.config.num_hidden_layers,
+            f"{self.config.model_type} models are not supported: not every layer uses the attention interface",
+        )
+
+    def _attend(
+        self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring
+    ) -> torch.Tensor:
+        if self._current is not None:
+            return attention.attend(self._current, layer, queries, keys, values, scoring)
+        if layer in self._probed:
+            raise RuntimeError("this model attends only within Engine.forward, and once in each layer")
+        self._probed[layer] = queries, keys, values
+        return values.new_zeros(*queries.shape[:3], values.shape[3])
+
+    def _mix_experts(
+        self, layer: int, hidden: torch.Tensor, choices: torch.Tensor, shares: torch.Tensor
+    ) -> torch.Tensor:
+        if self._current is None:  # probing, when the experts may not be loaded
+            return torch.zeros_like(hidden)
+        resident = self.expert_layers[layer]
+        routing = Routing(resident.module, hidden, choices, shares)
+        if self._expert_source is not None:
+            self._expert_source.run_experts(layer, routing)
+        else:
+            for expert in routing.experts:
+                routing.run(expert, resident.weights(expert))
+        return routing.mixed()
+
+    def _keep_hidden(self, _module: torch.nn.Module, _arguments: object, output: Sequence[torch.Tensor]) -> None:
+        if self._current is not None:
+            self._current.hidden = output[0][0]

@@ -1,0 +1,39 @@
+import os
+from functools import cache
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """The sample data, read in place."""
+    folder = Path(os.environ.get("HARNESS_TEST_DATA") or Path(__file__).resolve().parents[2] / "shared" / "data")
+    if not folder.is_dir():
+        give_up = pytest.fail if os.environ.get("HARNESS_TEST_NO_SKIPS") else pytest.skip
+        give_up(f"no sample data in {folder}: set HARNESS_TEST_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """`tiny_model(family, seed=0, **config)` is a saved model's folder."""
+    from tests.support.tiny import save_tiny_model
+
+    @cache
+    def build(family="llama", seed=0, **overrides):
+        return save_tiny_model(tmp_path_factory.mktemp(family), family, seed, **overrides)
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def engine_for(tiny_model):
+    """`engine_for(name)` is a shared engine, for a tiny model's family or a hub id."""
+    from tests.support.running import load_engine
+
+    return cache(lambda name="llama": load_engine(name if "/" in name else tiny_model(name)))

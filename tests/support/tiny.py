@@ -1,0 +1,79 @@
+"""Tiny random-weight models of each family, saved as a user's model folder would be."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+END = 257
+VOCABULARY = 260
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+# Wide weights make attention, and so the output, depend on the context.
+_COMMON = dict(vocab_size=VOCABULARY, initializer_range=0.2, bos_token_id=256, eos_token_id=END, pad_token_id=258)
+_LLAMA = dict(
+    hidden_size=32,
+    intermediate_size=48,
+    num_hidden_layers=3,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    max_position_embeddings=4096,
+)
+_QWEN_MOE = _LLAMA | dict(num_experts=8, num_experts_per_tok=2, moe_intermediate_size=32)
+_MIXTRAL = _LLAMA | dict(num_local_experts=8, num_experts_per_tok=2, intermediate_size=32)
+FAMILIES = {
+    "llama": _LLAMA,
+    "mistral": _LLAMA | dict(sliding_window=24),
+    "qwen2": _LLAMA,
+    "qwen3": _LLAMA | dict(head_dim=8),
+    "gemma2": _LLAMA | dict(head_dim=8, sliding_window=24, attn_logit_softcapping=2.0, tie_word_embeddings=False),
+    "falcon": dict(hidden_size=32, num_hidden_layers=3, num_attention_heads=4, max_position_embeddings=4096),
+    "mpt": dict(d_model=48, n_layers=3, n_heads=6, max_seq_len=4096),
+    "mixtral": _MIXTRAL,
+    "granitemoe": _MIXTRAL | dict(attention_multiplier=0.2, logits_scaling=2.0, residual_multiplier=0.8),
+    "gpt_oss": _MIXTRAL | dict(head_dim=8, sliding_window=24, max_position_embeddings=131072),
+    "qwen2_moe": _QWEN_MOE | dict(shared_expert_intermediate_size=32),
+    "qwen3_moe": _QWEN_MOE | dict(head_dim=8),
+    "olmoe": _LLAMA | dict(num_experts=8, num_experts_per_tok=2, intermediate_size=32),
+    "deepseek_v2": _LLAMA
+    | dict(
+        num_key_value_heads=4,
+        n_routed_experts=8,
+        n_shared_experts=1,
+        num_experts_per_tok=2,
+        moe_intermediate_size=32,
+        first_k_dense_replace=1,
+        kv_lora_rank=16,
+        q_lora_rank=None,
+        qk_rope_head_dim=4,
+        qk_nope_head_dim=8,
+        v_head_dim=8,
+    ),
+}
+MOE_FAMILIES = ("mixtral", "granitemoe", "gpt_oss", "qwen2_moe", "qwen3_moe", "olmoe", "deepseek_v2")
+
+
+def byte_tokenizer():
+    """One token a byte."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(["<|start|>", "<|end|>", "<|pad|>", "<|endoftext|>"])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token="<|start|>",
+        eos_token="<|end|>",
+        pad_token="<|pad|>",
+        chat_template=CHAT_TEMPLATE,
+    )
+
+
+def save_tiny_model(folder, family, seed=0, **overrides):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **_COMMON | FAMILIES[family] | overrides))
+    model.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
