@@ -107,7 +107,7 @@ def _find_header(lines: Sequence[str], name: str, columns: Sequence[str]) -> tup
         if len(nearest[1]) < min(len(named), 2):
             nearest = index, named
     require(nearest[1], f"{name} has no rows")
-    missing = next(column for column in columns if column_key(column) not in map(_key, nearest[1]))
+    missing = next(column for column in columns if column_key(column) not in map(column_key, nearest[1]))
     raise UserError(f"{name}:{nearest[0] + 1}: no column '{missing}'; found {', '.join(map(repr, nearest[1])):.200}")
 
 

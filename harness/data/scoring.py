@@ -5,7 +5,7 @@ from typing import Any
 
 from harness import registry
 from harness.data.base import Dataset, Sample, Scalar, Scored
-from harness.errors import require_choice
+from harness.errors import UserError, require_choice
 
 
 def run_scorer(name: str, output: str, answers: tuple[str, ...]) -> float:
@@ -26,12 +26,16 @@ class Rescorable(Dataset):
         if not sample.answers:
             return Scored()
         share, figures = self.measure(sample, output)
-        return Scored(100 * share, figures, {"dataset": self.name, "answers": list(sample.answers), **sample.meta})
+        meta = {key: value for key, value in sample.meta.items() if key != "prompt_limits"}  # that is the engine's
+        return Scored(100 * share, figures, {"dataset": self.name, "answers": list(sample.answers), **meta})
 
 
-def rescore(reference: dict[str, Any], output: str) -> Scored:
+def rescore(reference: dict[str, Any], output: str) -> float:
     """Scores `output` against the `reference` of a `Rescorable` data set's record."""
     meta = dict(reference)
     name, answers = meta.pop("dataset"), tuple(meta.pop("answers"))
     require_choice("data set", name, registry.datasets())
-    return registry.datasets()[name]().score(Sample("", "", answers=answers, meta=meta), output)
+    score = registry.datasets()[name]().score(Sample("", "", answers=answers, meta=meta), output).score
+    if score is None:
+        raise UserError(f"dataset={name} gives no score from what its records keep")
+    return score

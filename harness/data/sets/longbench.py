@@ -27,6 +27,7 @@ OFFICIAL_TEMPLATES = PinnedFile(
 )
 # Of the parsed file, so that a copy saved another way is still known as official.
 _OFFICIAL_DIGEST = "15263fc6984d006963cb466f685fae048c2d0d10739aea82f3b7d0b60d8be61a"
+_PROMPT_LIMITS = {4096: 3500, 8192: 7500, 16384: 15500, 32768: 31500}  # by the model's context
 _COLUMNS = ("context", "input", "answers")
 
 
@@ -81,7 +82,7 @@ class LongBench(OnHub):
                     max_new_tokens=task.max_new_tokens,
                     min_new_tokens=int(is_samsum),
                     stop_at_newline_token=is_samsum,
-                    meta=meta,
+                    meta=meta | {"prompt_limits": _PROMPT_LIMITS},
                 )
             ]
 

@@ -10,6 +10,7 @@ from harness.data.rows import read_rows
 from harness.registry import register
 
 _NO_ANSWER = "No Answer Present."
+_INSTRUCTION = "Using the passages, answer in a phrase or one sentence."
 
 
 @register
@@ -35,7 +36,7 @@ class MsMarco(OnHub):
                 Sample(
                     id=str(row.get("query_id") or index),
                     context="".join(f"Passage {number}: {text}\n\n" for number, text in enumerate(passages, 1)),
-                    question=f"Using the passages, answer in a phrase or one sentence.\n\nQuestion: {row.text('query')}",
+                    question=f"{_INSTRUCTION}\n\nQuestion: {row.text('query')}",
                     answers=answers,
                     max_new_tokens=64,
                     meta={"scorer": "rouge_l_marco"},
