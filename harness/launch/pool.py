@@ -1,0 +1,147 @@
+"""Runs planned points on warm workers, one for each device, and stores what they send."""
+
+import time
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from pathlib import Path
+
+from filelock import BaseFileLock
+
+from harness.config import Settings
+from harness.launch.process import WorkerProcess
+from harness.launch.progress import Progress
+from harness.launch.queue import Queue, Task
+from harness.launch.store import EXPECTED_RECORDS, PointWriter, Store, writing
+from harness.plan.devices import worker_gpus
+from harness.records import LOG_FILE, Environment, Outcome
+
+_TICK_S = 0.5
+_LOG_TAIL_BYTES = 16_000
+
+
+@dataclass
+class _Run:
+    task: Task
+    folder: PointWriter
+    lock: BaseFileLock
+    began: float
+    log_offset: int = 0
+
+
+@dataclass
+class _Slot:
+    gpus: str | None
+    worker: WorkerProcess | None = None
+    run: _Run | None = None
+    model: str | None = None  # what its worker has loaded
+
+
+def run_points(point_ids: list[str], settings: Settings) -> None:
+    """Returns once every point has ended, here or in another sweep. A point's failure is stored, not raised."""
+    store = Store(Path(settings.output))
+    queue = Queue(store, point_ids, settings.force)
+    devices: list[str | None] = [*worker_gpus(settings.devices)] if queue.needs_gpu else [None]
+    with Progress(len(queue)) as progress:
+        Pool(store, queue, [_Slot(gpus) for gpus in devices], progress, settings.timeout).run()
+
+
+@dataclass
+class Pool:
+    store: Store
+    queue: Queue
+    slots: list[_Slot]
+    progress: Progress
+    timeout: float | None
+
+    def run(self) -> None:
+        try:
+            while self.queue or self._busy():
+                for slot in self.slots:
+                    if slot.run is None:
+                        self._assign(slot)
+                if not self._busy() and self.queue:
+                    self.progress.waiting(len(self.queue))
+                if self.queue or self._busy():
+                    ready = wait([slot.worker.connection for slot in self._busy() if slot.worker], _TICK_S)
+                    for slot in self._busy():
+                        self._attend(slot, ready)
+                    self.progress.tick()
+        finally:
+            for slot in self.slots:
+                self._stop_worker(slot)
+                if slot.run is not None:
+                    slot.run.lock.release()
+
+    def _busy(self) -> list[_Slot]:
+        return [slot for slot in self.slots if slot.run is not None]
+
+    def _assign(self, slot: _Slot) -> None:
+        taken = {other.model for other in self._busy()}
+        # Points on the CPU would disturb each other's timings, so only one worker takes them.
+        while claimed := self.queue.claim(slot.model, taken, takes_cpu=slot is self.slots[0]):
+            task, lock = claimed
+            folder = self.queue.work_left(task)
+            if folder is not None:
+                slot.run = _Run(task, folder, lock, time.monotonic())
+                return self._start(slot, slot.run)
+            lock.release()
+            self.progress.ended_elsewhere(task)
+        if not self.queue:
+            self._stop_worker(slot)
+        return None
+
+    def _start(self, slot: _Slot, run: _Run) -> None:
+        log = run.folder.reopen()
+        run.log_offset = log.stat().st_size
+        if slot.worker is None or not slot.worker.alive:
+            self._stop_worker(slot)
+            with writing(self.store.artifacts):
+                self.store.artifacts.mkdir(exist_ok=True)
+            slot.worker = WorkerProcess(slot.gpus, self.store.artifacts, log)
+        slot.model = run.task.model
+        slot.worker.send(str(run.folder.path))
+        self.progress.started(run.task, slot.gpus if len(self.slots) > 1 else None)
+
+    def _attend(self, slot: _Slot, ready: list[object]) -> None:
+        worker, run = slot.worker, slot.run
+        assert worker is not None and run is not None
+        # A child of the worker can hold its end of the pipe open, so death does not always show there.
+        if worker.connection in ready or not worker.alive:
+            message = worker.receive()
+            if message is None:
+                return self._end(slot, run, _crash(run, worker.cause_of_death()))
+            if "outcome" in message:
+                return self._end(slot, run, Outcome(**message["outcome"]))
+            if "environment" in message:
+                environment = Environment(**message["environment"])
+                run.folder.begin(environment, message["start"])
+                self.progress.sized(run.task, message["start"], environment.details[EXPECTED_RECORDS])
+            else:
+                run.folder.append(message["records"])
+                self.progress.advanced(run.task, len(message["records"]))
+            worker.send()
+        if self.timeout is not None and time.monotonic() - run.began > self.timeout:
+            worker.dump_stack()
+            self._end(slot, run, _crash(run, f"it ran past timeout={self.timeout:g} seconds"))
+        return None
+
+    def _end(self, slot: _Slot, run: _Run, outcome: Outcome) -> None:
+        if outcome.status == "failed":  # its device or its model may be left in any state
+            self._stop_worker(slot)
+        run.folder.finish(outcome)
+        self.store.promote(run.task.id)
+        run.lock.release()
+        slot.run = None
+        self.progress.ended(run.task, outcome, run.folder.path / LOG_FILE)
+
+    def _stop_worker(self, slot: _Slot) -> None:
+        if slot.worker is not None:
+            slot.worker.stop()
+        slot.worker = slot.model = None
+
+
+def _crash(run: _Run, cause: str) -> Outcome:
+    """The end of the log stands in for a traceback: it holds the stacks that the worker printed as it died."""
+    with (run.folder.path / LOG_FILE).open("rb") as log:
+        log.seek(max(run.log_offset, log.seek(0, 2) - _LOG_TAIL_BYTES))
+        return Outcome("failed", cause, log.read().decode(errors="replace") + cause)

@@ -1,0 +1,74 @@
+"""The parent's handle on one worker process."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import Any
+
+_STACK_DUMP_S = 2.0
+
+
+class WorkerProcess:
+    """A fresh interpreter, never a fork, in a session of its own: Ctrl-C reaches only the parent, which ends it."""
+
+    def __init__(self, gpus: str | None, artifacts: Path, log: Path) -> None:
+        self.connection, theirs = Pipe()
+        self._lifeline, watched = Pipe()
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        if gpus is not None:
+            environment["CUDA_VISIBLE_DEVICES"] = gpus
+        descriptors = (theirs.fileno(), watched.fileno())
+        arguments = [*map(str, descriptors), str(artifacts), *["--spread"] * ("," in (gpus or ""))]
+        with theirs, watched, log.open("ab") as output:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "harness.launch.worker", *arguments],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=descriptors,
+                start_new_session=True,
+            )
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def send(self, text: str = "") -> None:
+        """A dead worker is noticed when it is next read."""
+        with suppress(ConnectionError):
+            self.connection.send_bytes(text.encode())
+
+    def receive(self) -> dict[str, Any] | None:
+        """The next message; None if the worker is dead."""
+        try:
+            return dict(json.loads(self.connection.recv_bytes())) if self.connection.poll() else None
+        except (EOFError, OSError):
+            return None
+
+    def dump_stack(self) -> None:
+        self._process.send_signal(signal.SIGUSR1)
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_STACK_DUMP_S)
+
+    def cause_of_death(self) -> str:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_STACK_DUMP_S)
+        code = self._process.returncode
+        if code is None or code >= 0:
+            return f"the worker exited with code {code}"
+        hint = ", as happens when memory runs out" if -code == signal.SIGKILL else ""
+        return f"the worker was killed by signal {-code} ({signal.strsignal(-code)}){hint}"
+
+    def stop(self) -> None:
+        """Ends the worker and all that it started. It holds nothing unsaved."""
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self.connection.close()
+        self._lifeline.close()

@@ -1,0 +1,116 @@
+"""Progress on stderr: bars on a terminal, plain lines in a log."""
+
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from harness.launch.queue import Task
+from harness.records import Outcome
+from harness.results.text import one_line
+
+_LOG_EVERY_S = 30.0
+_SWEEP_BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
+
+
+@dataclass
+class _Running:
+    name: str
+    bar: Any
+    began: float = field(default_factory=time.monotonic)
+    logged: float = field(default_factory=time.monotonic)
+    kept: int = 0
+    done: int = 0
+    total: int | None = None
+
+
+class Progress:
+    def __init__(self, points: int) -> None:
+        self._points, self._started, self._ended = points, 0, 0
+        self._work = 0.0  # points' worth of records made here, on which the estimate rests
+        self._began = time.monotonic()
+        self._running: dict[str, _Running] = {}
+        self._on_terminal = sys.stderr.isatty()
+        self._said_waiting = False
+        self._bar = self._new_bar(total=points, desc="sweep", bar_format=_SWEEP_BAR)
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for running in self._running.values():
+            running.bar.close()
+        self._bar.close()
+
+    def started(self, task: Task, gpus: str | None) -> None:
+        name = self._next_name(task) + (f" on GPU {gpus}" if gpus else "")
+        self._running[task.id] = _Running(name, self._new_bar(desc=one_line(task.label)[:48], unit=" samples"))
+        if not self._on_terminal:
+            self._say(f"{name}: started")
+
+    def sized(self, task: Task, kept: int, total: int | None) -> None:
+        running = self._running[task.id]
+        running.kept, running.done, running.total = kept, kept, total
+        running.bar.total = total
+        running.bar.initial = running.bar.n = running.bar.last_print_n = kept
+        if kept:
+            self._say(f"{running.name}: resumed after {kept} of {total} samples")
+
+    def advanced(self, task: Task, records: int) -> None:
+        running = self._running[task.id]
+        running.done += records
+        running.bar.update(records)
+        self._work += records / running.total if running.total else 0
+        if not self._on_terminal and time.monotonic() - running.logged > _LOG_EVERY_S:
+            running.logged = time.monotonic()
+            self._say(f"{running.name}: {running.done} of {running.total or '?'} samples{self._estimate('; ')}")
+
+    def ended(self, task: Task, outcome: Outcome, log: Path) -> None:
+        running = self._running.pop(task.id)
+        running.bar.close()
+        self._ended += 1
+        self._work += not running.total
+        if outcome.status == "ok":
+            self._say(f"{running.name}: ok in {time.monotonic() - running.began:.1f} s{self._estimate('; ')}")
+        else:
+            self._say(f"{running.name}: FAILED: {outcome.error} (see {log})")
+
+    def ended_elsewhere(self, task: Task) -> None:
+        self._ended += 1
+        self._say(f"{self._next_name(task)}: already ended by another run")
+
+    def waiting(self, points: int) -> None:
+        if not self._said_waiting:
+            self._say(f"waiting for {points} of the points, which another sweep is running")
+        self._said_waiting = True
+
+    def tick(self) -> None:
+        if self._on_terminal:
+            self._bar.n = self._position()
+            self._bar.set_postfix_str(f"{self._ended} of {self._points} points{self._estimate(', ')}", refresh=False)
+            for bar in (self._bar, *(running.bar for running in self._running.values())):
+                bar.update(0)
+
+    def _position(self) -> float:
+        return self._ended + sum(running.done / running.total for running in self._running.values() if running.total)
+
+    def _estimate(self, separator: str) -> str:
+        left = self._points - self._position()
+        if not (self._work and left):
+            return ""
+        return f"{separator}about {tqdm.format_interval((time.monotonic() - self._began) * left / self._work)} left"
+
+    def _next_name(self, task: Task) -> str:
+        self._started += 1
+        return f"[{self._started}/{self._points}] {task.id} {task.label}"
+
+    def _new_bar(self, **options: Any) -> Any:
+        return tqdm(
+            file=sys.stderr, disable=not self._on_terminal, leave=False, dynamic_ncols=True, miniters=0, **options
+        )
+
+    def _say(self, text: str) -> None:
+        tqdm.write(one_line(text), file=sys.stderr)

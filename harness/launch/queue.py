@@ -1,0 +1,71 @@
+"""The points that wait to run, and which of them a worker should take next."""
+
+import time
+from dataclasses import dataclass
+
+from filelock import BaseFileLock
+
+from harness.launch.store import PointWriter, Store
+from harness.plan.describe import labels
+from harness.records import PointRecord
+from harness.results.folder import Damaged
+
+_RETRY_S = 0.05
+
+
+@dataclass(frozen=True)
+class Task:
+    id: str
+    label: str
+    model: str  # equal for points that can share a worker's model
+    on_gpu: bool
+    failed_at: int | None  # the failure that was already there, which is the only one to retry
+
+
+class Queue:
+    def __init__(self, store: Store, point_ids: list[str], force: bool) -> None:
+        self._store, self._force = store, force
+        records = [self._record(point_id) for point_id in point_ids]
+        self._by_model: dict[str, list[Task]] = {}
+        for record, label in zip(records, labels([record.columns for record in records]), strict=True):
+            config = record.config
+            model = repr([config.get("model"), config["device"], config["dtype"]])
+            task = Task(record.point, label, model, config["device"] == "cuda", self._folder(record.point).failed_at())
+            self._by_model.setdefault(model, []).append(task)
+        self.needs_gpu = any(tasks[0].on_gpu for tasks in self._by_model.values())
+
+    def __len__(self) -> int:
+        return sum(map(len, self._by_model.values()))
+
+    def claim(self, loaded: str | None, taken: set[str | None], takes_cpu: bool) -> tuple[Task, BaseFileLock] | None:
+        """Prefers the model that is loaded, then one that no other worker has. Passes over what others hold."""
+        for model in sorted(self._by_model, key=lambda model: (model != loaded, model in taken)):
+            tasks = self._by_model[model]
+            for index, task in enumerate(tasks if takes_cpu or tasks[0].on_gpu else ()):
+                if (lock := self._store.claim(task.id)) is not None:
+                    del tasks[index]
+                    if not tasks:
+                        del self._by_model[model]
+                    return task, lock
+        return None
+
+    def work_left(self, task: Task) -> PointWriter | None:
+        """Where to run a claimed point; None if another sweep has ended it meanwhile."""
+        self._store.promote(task.id)
+        folder = self._folder(task.id)
+        ended = folder.state() == "ok" or folder.failed_at() not in (None, task.failed_at)
+        return None if ended else folder
+
+    def _folder(self, point_id: str) -> PointWriter:
+        replacement = self._store.replacement(point_id)
+        return replacement if self._force and replacement.path.exists() else self._store.point(point_id)
+
+    def _record(self, point_id: str) -> PointRecord:
+        """Another sweep may be writing the folder just now, in which case it holds the lock."""
+        while True:
+            try:
+                return self._folder(point_id).point()
+            except Damaged:
+                if not self._store.is_running(point_id):
+                    return self._folder(point_id).point()
+                time.sleep(_RETRY_S)

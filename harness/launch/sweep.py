@@ -1,0 +1,105 @@
+"""One sweep from start to end: plan, find what is missing, hand it to a Hydra launcher, and say how it went."""
+
+import sys
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobStatus
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig
+
+from harness.config import one_line_errors
+from harness.errors import require
+from harness.launch.jobs import JOB_SETTINGS, make_jobs
+from harness.launch.store import Store
+from harness.method import Seam
+from harness.plan.describe import labels
+from harness.plan.planner import Plan, Planned, make_plan
+from harness.results.text import one_line
+
+
+@dataclass(frozen=True)
+class Swept:
+    plan: Plan
+    store: Store
+    unfinished: list[str]  # of the points that were to run, those that have no new result
+
+
+def run_sweep(
+    context: HydraContext, task: TaskFunction, main: DictConfig, arguments: list[str], max_jobs: int
+) -> Swept:
+    require(max_jobs >= 1, f"hydra.sweeper.max_jobs must be at least 1, not {max_jobs}")
+    plan = make_plan(context.config_loader, main, arguments)
+    store = Store(Path(plan.settings.output).expanduser().resolve())
+    settings = replace(plan.settings, output=str(store.root))
+    states = {planned.point.id: store.point(planned.point.id).state() for planned in plan.points}
+    wanted = ("failed",) if settings.only_failed else ("failed", "incomplete", *["ok"] * settings.force)
+    pending = _in_load_order([planned for planned in plan.points if states[planned.point.id] in wanted])
+    if settings.dry_run:
+        _print_points(plan, store, states)
+    print(_headline(plan, states, len(pending)), file=sys.stdout if settings.dry_run else sys.stderr)
+    if settings.dry_run or not pending:
+        return Swept(plan, store, [])
+    for key in JOB_SETTINGS:
+        main[key] = getattr(settings, key)
+    with one_line_errors():
+        launcher = Plugins.instance().instantiate_launcher(context, task, main)
+    for planned in pending:
+        store.prepare(plan.record(planned), settings.force)
+    point_ids = [planned.point.id for planned in pending]
+    _launch(launcher, make_jobs(point_ids, main, max_jobs))
+    return Swept(plan, store, [point_id for point_id in point_ids if not _has_result(store, point_id, settings.force)])
+
+
+def _launch(launcher: Any, jobs: list[list[str]]) -> None:
+    for returned in launcher.launch(jobs, initial_job_idx=0):
+        if returned.status is JobStatus.FAILED:
+            print(f"a job failed: {one_line(str(returned._return_value))}", file=sys.stderr)
+
+
+def _has_result(store: Store, point_id: str, force: bool) -> bool:
+    return store.point(point_id).state() == "ok" and not (force and store.replacement(point_id).path.exists())
+
+
+def _in_load_order(points: list[Planned]) -> list[Planned]:
+    """Points that share a load come together. A method's loader may import torch, so its knobs stand in for it."""
+    firsts: dict[str, int] = {}
+
+    def place(planned: Planned) -> list[int]:
+        point, workload = planned.point, planned.point.workload
+        owners = [method for method in point.methods if Seam.WEIGHTS in method.seams]
+        load = [
+            point.model,
+            workload.device,
+            workload.dtype,
+            workload.compile,
+            [method.name for method in owners],
+            owners,
+        ]
+        return [firsts.setdefault(repr(load[:depth]), len(firsts)) for depth in (1, 4, 5, 6)]
+
+    return sorted(points, key=place)
+
+
+def _print_points(plan: Plan, store: Store, states: dict[str, Any]) -> None:
+    for planned, label in zip(plan.points, labels([planned.columns for planned in plan.points]), strict=True):
+        point_id = planned.point.id
+        waiting = "partial" if store.point(point_id).count() else "new"
+        state = {"ok": "done", "failed": "failed"}.get(states[point_id], waiting)
+        print(f"{point_id}  {state:7}  {one_line(label)}")
+
+
+def _headline(plan: Plan, states: dict[str, Any], pending: int) -> str:
+    shared = []
+    for key in ("model", "dataset", "device", "dtype"):
+        values = {planned.columns[key] for planned in plan.points}
+        shared += [f"{key}={values.pop()}"] if len(values) == 1 else []
+    counts = Counter(states.values())
+    tally = (
+        f"{counts['ok']} done, " + (f"{counts['failed']} failed, " if counts["failed"] else "") + f"{pending} to run"
+    )
+    points = f"{len(states)} point{'s' * (len(states) != 1)}"
+    return one_line(" ".join([f"{points} in {plan.settings.output}: {tally};", *shared]).rstrip(";"))

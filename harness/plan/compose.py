@@ -1,0 +1,135 @@
+"""From a row to its whole config. Hydra composes once for each choice of groups: a hundred times slower than a row."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from harness import registry
+from harness.config import TOP_LEVEL, aliases, defaults, one_line_errors, plain
+from harness.errors import require, require_choice, unknown
+from harness.models import ModelConfig
+from harness.plan import keys
+from harness.plan.grid import Row
+from harness.plan.overrides import spell
+from harness.plan.request import config_groups, require_option
+
+Config = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Base:
+    """The config under one choice of groups."""
+
+    config: Config
+    choices: list[str]  # the overrides that chose the groups
+    preset: str
+    preset_config: Config  # what the model preset's own file sets
+    interpolates: bool
+
+    @property
+    def preset_id(self) -> str:
+        return str(self.preset_config.get("id", self.config["model"]["id"]))
+
+
+@dataclass(frozen=True)
+class Composed:
+    config: Config  # resolved, but not yet typed
+    base: Base
+    applied: list[str]  # the row's keys that this point's methods and data set have, without the groups
+
+
+class Composer:
+    def __init__(self, loader: ConfigLoader, main: DictConfig, note: Callable[[str], None]) -> None:
+        self._loader, self._main, self._note = loader, main, note
+        self._groups = config_groups(loader)
+        self._bases: dict[str, Base] = {}
+
+    def compose(self, row: Row) -> Composed:
+        base = self._base({key: row[key] for key in self._groups if key in row})
+        config = {key: dict(value) if isinstance(value, dict) else value for key, value in base.config.items()}
+        if row.get("model.id", base.preset_id) != base.preset_id and "model" not in row:
+            config["model"] |= {key: value for key, value in defaults(ModelConfig).items() if key in base.preset_config}
+        dataset_keys = defaults(registry.datasets()[config["dataset"]["name"]])
+        applied = [key for key in row if key not in self._groups]
+        applied = [key for key in applied if not key.startswith("dataset.") or key.split(".")[1] in dataset_keys]
+        for key in applied:
+            _assign(config, key.split("."), row[key])
+        if base.interpolates or "${" in str(row):
+            config = _resolved(config)
+        self._note_borrowed_preset(config["model"], base)
+        unselected = registry.methods().keys() - set(keys.method_names(config["method"]))
+        return Composed(config, base, [key for key in applied if key.split(".")[0] not in unselected])
+
+    def _base(self, chosen: Row) -> Base:
+        name = repr(chosen)
+        if name not in self._bases:
+            with one_line_errors():
+                self._bases[name] = self._load(chosen)
+        return self._bases[name]
+
+    def _load(self, chosen: Row) -> Base:
+        main = self._main.hydra
+        added = [line.lstrip("+").split("=")[0] for line in main.overrides.task if line.startswith("+")]
+        choices = []
+        for group, option in chosen.items():
+            require_option(self._loader, group, option)
+            listed = group in main.runtime.choices and group not in added
+            choices.append(f"{'' if listed else '+'}{group}={spell(option)}")
+        composed = self._main
+        if choices != list(main.overrides.task):
+            composed = self._loader.load_configuration(
+                main.job.config_name, [*main.overrides.hydra, *choices], RunMode.RUN
+            )
+        own_grid = (
+            composed.hydra.sweeper.get("params") != main.sweeper.get("params") or composed.sweep != self._main.sweep
+        )
+        require(not own_grid, f"{' '.join(choices)} declares a grid, which Hydra drops when it sweeps: use sweep=A,B")
+        config = plain(composed)
+        del config["hydra"]
+        _fold_aliases(config)
+        known = [*keys.sections(), *self._groups, *(key for section in TOP_LEVEL for key in defaults(section))]
+        for key in config.keys() - set(known):
+            raise unknown("key", key, [*known, *aliases()])
+        require("name" in config["dataset"], "a data set's preset needs `name`, the data set that it configures")
+        require_choice("dataset", config["dataset"]["name"], registry.datasets())
+        config["dataset"] = defaults(registry.datasets()[config["dataset"]["name"]]) | config["dataset"]
+        preset = str(composed.hydra.runtime.choices.model)
+        return Base(config, choices, preset, read_preset(self._loader, preset), "${" in str(config))
+
+    def _note_borrowed_preset(self, model: Config, base: Base) -> None:
+        if model["id"] != base.preset_id:
+            kept = [key for key, value in base.preset_config.items() if key != "id" and model.get(key) == value]
+            if kept:
+                self._note(f"{model['id']} takes {', '.join(kept)} from the preset {base.preset}")
+
+
+def read_preset(loader: Any, name: str) -> Config:
+    return plain(loader.repository.load_config(f"model/{name}").config)
+
+
+def _assign(config: Config, path: list[str], value: Any) -> None:
+    """Copies what it changes, and merges into a mapping as Hydra does."""
+    key, held = path[0], config.get(path[0])
+    if len(path) > 1:
+        config[key] = dict(held or {})
+        _assign(config[key], path[1:], value)
+    else:
+        config[key] = held | value if isinstance(held, dict) and isinstance(value, dict) else value
+
+
+def _fold_aliases(config: Config) -> None:
+    for alias, key in aliases().items():
+        value = config.pop(alias, f"${{{key}}}")
+        if value != f"${{{key}}}":
+            _assign(config, key.split("."), value)
+
+
+def _resolved(config: Config) -> Config:
+    with one_line_errors():
+        return plain(
+            OmegaConf.create(config | {alias: f"${{{key}}}" for alias, key in aliases().items()}), resolve=True
+        )

@@ -1,0 +1,109 @@
+"""Which GPUs there are, asked of the CUDA driver so that planning need not import torch."""
+
+import ctypes
+import os
+import runpy
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
+
+from harness.errors import UserError, require
+
+_GPU_REQUESTS = ("gpus_per_node", "gpus_per_task")
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where the points will run, as far as planning can tell."""
+
+    elsewhere: bool = False  # on another machine, or, in a dry run, not at all
+    gpus: bool | None = None  # whether a GPU is asked for; None leaves it to this machine
+
+    @classmethod
+    def of(cls, launcher: DictConfig, devices: Any, dry_run: bool) -> "Site":
+        target = str(launcher._target_).lower()
+        if devices is not None or any(map(launcher.get, _GPU_REQUESTS)) or "gpu" in str(launcher.get("gres")):
+            gpus: bool | None = True
+        else:
+            gpus = False if "slurm" in target else None
+        return cls(dry_run or not target.endswith(("workerslauncher", "basiclauncher")), gpus)
+
+    def device(self, asked: str) -> str:
+        if asked == "auto":
+            asked = "cuda" if (gpu_obstacle() is None if self.gpus is None else self.gpus) else "cpu"
+        if asked == "cuda" and not self.elsewhere:
+            require(gpu_obstacle() is None, f"device=cuda needs a GPU, but {gpu_obstacle()}")
+        return asked
+
+
+@cache
+def gpu_names() -> list[str]:
+    """The GPUs that CUDA_VISIBLE_DEVICES leaves to this process. No context is made, so no memory is taken."""
+    driver, count = _driver(), ctypes.c_int()
+    if driver is None or driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return []
+    names = []
+    for ordinal in range(count.value):
+        device, name = ctypes.c_int(), ctypes.create_string_buffer(256)
+        driver.cuDeviceGet(ctypes.byref(device), ordinal)
+        driver.cuDeviceGetName(name, len(name), device)
+        names.append(name.value.decode())
+    return names
+
+
+def driver_version() -> int | None:
+    """The newest CUDA that the driver runs, as 1000 × major + 10 × minor."""
+    driver, version = _driver(), ctypes.c_int()
+    return None if driver is None or driver.cuDriverGetVersion(ctypes.byref(version)) else version.value
+
+
+@cache
+def gpu_obstacle() -> str | None:
+    """Why torch cannot use a GPU here; None if it can."""
+    spec = find_spec("torch")
+    built_for = runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"] if spec and spec.origin else None
+    if built_for is None:
+        return "this build of torch has no CUDA support"
+    if not gpu_names():
+        hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return "none is visible" + ("" if hidden is None else f" with CUDA_VISIBLE_DEVICES={hidden!r}")
+    if (driver_version() or 0) // 1000 < int(built_for.split(".")[0]):
+        return f"the driver is too old for this build of torch, which is for CUDA {built_for}"
+    return None
+
+
+def gpu_groups(devices: Any) -> list[list[int]] | None:
+    """The `devices` key as one list of GPUs for each worker; None for `all`."""
+    if devices == "all":
+        return None
+    entries = devices if isinstance(devices, list) else [0 if devices is None else devices]
+    groups = [entry if isinstance(entry, list) else [entry] for entry in entries]
+    gpus = [gpu for group in groups for gpu in group]
+    if not (groups and all(groups) and all(type(gpu) is int and gpu >= 0 for gpu in gpus)):
+        raise UserError(
+            f"devices must be GPU numbers such as [0,1], groups such as [[0,1],[2,3]], or all, not {devices}"
+        )
+    require(len(set(gpus)) == len(gpus), f"devices={devices} names a GPU twice")
+    return groups
+
+
+def worker_gpus(devices: Any) -> list[str]:
+    """Each worker's CUDA_VISIBLE_DEVICES. `devices` counts within this process's own, as torch does."""
+    require(gpu_names(), f"the points need a GPU, but {gpu_obstacle()}")
+    count, visible = len(gpu_names()), os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [name.strip() for name in visible.split(",")] if visible else [str(gpu) for gpu in range(count)]
+    groups = gpu_groups(devices) or [[gpu] for gpu in range(count)]
+    highest = max(map(max, groups))
+    require(highest < count, f"devices names GPU {highest}, but the visible ones are 0 to {count - 1}")
+    return [",".join(names[gpu] for gpu in group) for group in groups]
+
+
+def _driver() -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None

@@ -1,0 +1,62 @@
+"""Hydra's override grammar, read into plain values and written back."""
+
+import math
+import re
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import Any
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString, RangeSweep
+
+from harness.config import one_line_errors
+from harness.errors import require
+from harness.plan.grid import require_within_limit
+
+_BARE_TEXT = re.compile(r"[A-Za-z_/][\w./+-]*", re.ASCII)
+_RESERVED_WORDS = {"true", "false", "null", "inf", "nan"}
+
+
+def parse(arguments: Iterable[str], loader: ConfigLoader | None = None) -> list[Override]:
+    parser, overrides = OverridesParser.create(loader), []
+    for argument in arguments:
+        require("=" in argument or argument.startswith("~"), f"'{argument}' is not of the form key=value")
+        with one_line_errors(f"cannot read '{argument}' (quote text that has special characters: key=\"'text'\"): "):
+            overrides += parser.parse_overrides([argument])
+    return overrides
+
+
+def values_of(override: Override) -> list[Any]:
+    require(not override.is_delete(), f"{override.input_line}: keys cannot be deleted; give it a value, or null")
+    require(not override.is_interval_sweep(), f"{override.input_line}: a grid needs range() or a list of values")
+    value = override.value()
+    if isinstance(value, RangeSweep):
+        return _range(value, override.input_line)
+    if override.is_sweep_override():
+        return list(override.sweep_iterator(Override._convert_value))
+    return [value]
+
+
+def spell(value: Any, escape: bool = True) -> str:
+    """The text that Hydra reads back as `value`. Without `escape`, ${...} stays an interpolation."""
+    if isinstance(value, list):
+        return f"[{','.join(spell(item, escape) for item in value)}]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{spell(item, escape)}" for key, item in value.items()) + "}"
+    if not isinstance(value, str):
+        return "null" if value is None else str(value).lower()
+    if _BARE_TEXT.fullmatch(value) and value.lower() not in _RESERVED_WORDS:
+        return value
+    return QuotedString(value.replace("${", "\\${") if escape else value, Quote.single).with_quotes()
+
+
+def _range(sweep: RangeSweep, text: str | None) -> list[Any]:
+    """Counts in decimal: Hydra's own range(0.1,0.5,0.1) yields 0.30000000000000004."""
+    bounds = (sweep.start, sweep.stop, sweep.step)
+    start, stop, step = (Decimal(str(bound)) for bound in bounds)
+    require(step and (start + stop + step).is_finite(), f"{text}: a range needs finite bounds and a step other than 0")
+    count = math.ceil((stop - start) / step)
+    require_within_limit(count)
+    kind = int if all(isinstance(bound, int) for bound in bounds) else float
+    return [kind(start + index * step) for index in range(count)]

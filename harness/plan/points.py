@@ -1,0 +1,199 @@
+"""From a config to a validated point with its identity, and back."""
+
+import itertools
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from datetime import date
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from harness import registry
+from harness.config import build, build_top_level
+from harness.data.base import Dataset
+from harness.data.hub import DatasetUnreachable
+from harness.digest import digest, file_digest
+from harness.errors import UserError, require, require_choice
+from harness.method import Method
+from harness.models import ModelConfig, ModelFacts, ModelUnreachable, _folder_fingerprint, resolve_model
+from harness.plan import keys
+from harness.plan.compose import Config
+from harness.plan.devices import Site
+from harness.point import Point, Workload
+
+# Raise it when the same config comes to mean other numbers, so that no stored result is reused.
+IDENTITY_VERSION = 1
+_ID_LENGTH = 16
+_COUNTS = ("limit", "max_new_tokens", "max_prompt_tokens", "batch_size", "repeats", "threads", "prefill_chunk")
+Value = TypeVar("Value")
+
+
+class WrongModel(UserError):
+    """The methods' knobs are valid, but not for this model."""
+
+
+class Resolver:
+    """Makes points. It reads each model, data set and file once, so one instance serves one plan."""
+
+    def __init__(self, site: Site, unreachable: Callable[[str], None] | None = None) -> None:
+        """With `unreachable`, what the hub does not give is reported to it and left unchecked."""
+        self._site, self._unreachable = site, unreachable
+        self._known: dict[str, Any] = {}
+
+    def point(self, config: Config) -> Point:
+        names = keys.method_names(config["method"])
+        methods = tuple(build(registry.methods()[name], config.get(name, {}), f"{name}.") for name in names)
+        _require_distinct_seams(methods)
+        stand_in = stand_in_labels(methods) is not None
+        workload = self._workload(config | {"device": "cpu"} if stand_in else config)
+        self._validate(methods, workload, None)
+        if stand_in:
+            return Point(self._identity({}, workload, methods), "", ModelConfig(), Dataset(), workload, methods)
+        model, facts, model_identity = self._once(config["model"], lambda: self._model(config["model"]))
+        try:
+            self._validate(methods, workload, facts)
+        except UserError as error:
+            raise WrongModel(str(error)) from error
+        dataset, data_identity = self._once(
+            (config["dataset"], workload.limit, workload.seed), lambda: self._dataset(config["dataset"], workload)
+        )
+        inputs = {"model": model_identity, "dataset": data_identity}
+        plain = replace(workload, interleave=Workload.interleave, kl=Workload.kl)
+        baseline = self._once((inputs, plain), lambda: self._identity(inputs, plain, ()))
+        if not methods:
+            return Point(baseline, baseline, model, dataset, plain, ())
+        return Point(self._identity(inputs, workload, methods), baseline, model, dataset, workload, methods)
+
+    def _identity(self, inputs: dict[str, str], workload: Workload, methods: tuple[Method, ...]) -> str:
+        knobs = {method.name: self._once((method.name, method), partial(self._method, method)) for method in methods}
+        return digest({"version": IDENTITY_VERSION, **inputs, "workload": vars(workload), "methods": knobs})[
+            :_ID_LENGTH
+        ]
+
+    def _workload(self, config: Config) -> Workload:
+        workload = build_top_level(Workload, config)
+        for key in _COUNTS:
+            value = getattr(workload, key)
+            require(value is None or value >= 1, f"{key} must be at least 1, not {value}")
+        require(0 <= workload.seed < 2**63, f"seed must be from 0 to 2^63 - 1, not {workload.seed}")
+        require(0 <= workload.temperature < math.inf, f"temperature must be 0 or more, not {workload.temperature}")
+        require(0 < workload.top_p <= 1, f"top_p must be above 0 and at most 1, not {workload.top_p}")
+        require_choice("device", workload.device, ("auto", "cpu", "cuda"))
+        require_choice("dtype", workload.dtype, ("auto", "float32", "bfloat16", "float16"))
+        workload.device = self._site.device(workload.device)
+        if workload.dtype == "auto":
+            workload.dtype = "bfloat16" if workload.device == "cuda" else "float32"
+        if workload.temperature == 0:
+            workload.temperature, workload.top_p = 0.0, 1.0
+        return workload
+
+    def _model(self, values: Config) -> tuple[ModelConfig, ModelFacts | None, str]:
+        model = build(ModelConfig, values, "model.")
+        try:
+            model.template_date = date.fromisoformat(model.template_date).isoformat()
+        except ValueError:
+            raise UserError(f"model.template_date must be like 2025-01-31, not {model.template_date}") from None
+        facts = self._from_hub(lambda: resolve_model(model), None)
+        model.revision = facts.revision if facts else model.revision
+        identity = asdict(model)
+        if (folder := Path(model.id).expanduser()).is_dir():
+            identity["id"] = str(folder.resolve())
+        if model.tokenizer and (folder := Path(model.tokenizer).expanduser()).is_dir():
+            identity["tokenizer"] = _folder_fingerprint(folder)
+        elif model.tokenizer:
+            require(
+                not model.tokenizer.startswith(("/", ".", "~")), f"tokenizer folder {model.tokenizer} does not exist"
+            )
+        return model, facts, digest(identity)
+
+    def _dataset(self, values: Config, workload: Workload) -> tuple[Dataset, str]:
+        knobs = {key: value for key, value in values.items() if key != "name"}
+        dataset = build(registry.datasets()[values["name"]], knobs, "dataset.")
+        dataset.validate()
+        content = self._from_hub(lambda: dataset.identity(workload.limit, workload.seed), dataset.knobs())
+        return dataset, digest([dataset.name, content, _code_digests(_dataset_classes(dataset))])
+
+    def _method(self, method: Method) -> str:
+        return digest([self._from_hub(method.identity, method.knobs()), _code_digests([type(method)])])
+
+    def _from_hub(self, fetch: Callable[[], Value], otherwise: Value) -> Value:
+        try:
+            return fetch()
+        except (ModelUnreachable, DatasetUnreachable) as error:
+            if self._unreachable is None:
+                raise
+            self._unreachable(str(error))
+            return otherwise
+
+    def _once(self, key: object, make: Callable[[], Value]) -> Value:
+        name = repr(key)
+        if name not in self._known:
+            self._known[name] = make()
+        value: Value = self._known[name]
+        return value
+
+    def _validate(self, methods: tuple[Method, ...], workload: Workload, facts: ModelFacts | None) -> None:
+        for method in methods:
+            others = tuple(other for other in methods if other is not method)
+            self._from_hub(partial(method.validate, workload, facts, others), None)
+
+
+def stand_in_labels(methods: tuple[Method, ...]) -> dict[str, str] | None:
+    return next(filter(None, (method.stand_in_labels() for method in methods)), None)
+
+
+def point_config(point: Point, plugins: list[str]) -> Config:
+    """All that a worker needs to make the same point again."""
+    config: Config = {"method": keys.method_text([method.name for method in point.methods]), **vars(point.workload)}
+    classes: list[type] = [type(method) for method in point.methods]
+    if stand_in_labels(point.methods) is None:
+        config |= {"model": asdict(point.model), "dataset": {"name": point.dataset.name, **asdict(point.dataset)}}
+        classes += _dataset_classes(point.dataset)
+    config |= {method.name: asdict(method) for method in point.methods}
+    # A class that the calling program imported itself is found by its module's name.
+    imported = [
+        cls.__module__ for cls in classes if _is_foreign(cls) and not cls.__module__.startswith("harness_plugin_")
+    ]
+    files = [str(Path(plugin).expanduser().resolve()) if plugin.endswith(".py") else plugin for plugin in plugins]
+    return config | {"plugins": list(dict.fromkeys(files + imported))}
+
+
+def restore_point(point_id: str, config: Config) -> Point:
+    """The point that was planned, unless something that it reads has changed since."""
+    registry.load_plugins(config["plugins"])
+    point = Resolver(Site(elsewhere=True)).point(config)
+    require(
+        point.id == point_id, "its model, data or plugin changed after the sweep was planned: run the command again"
+    )
+    return point
+
+
+def _require_distinct_seams(methods: tuple[Method, ...]) -> None:
+    for first, second in itertools.combinations(methods, 2):
+        shared = " and ".join(sorted(seam.value for seam in first.seams & second.seams))
+        require(not shared, f"{first.name} and {second.name} cannot be combined: both decide {shared}")
+
+
+def _dataset_classes(dataset: Dataset) -> list[type]:
+    scorer = registry.scorers().get(getattr(dataset, "scorer", None) or "")
+    return [type(dataset), scorer] if scorer else [type(dataset)]
+
+
+def _is_foreign(cls: type) -> bool:
+    package = cls.__module__.split(".")[0]
+    return package not in ("harness", "methods") and package not in sys.stdlib_module_names
+
+
+def _code_digests(classes: list[type]) -> list[str]:
+    """The content of the plugin files that define these classes or their bases."""
+    digests = []
+    for cls in filter(_is_foreign, (base for each in classes for base in each.__mro__)):
+        file = None if cls.__module__ == "__main__" else getattr(sys.modules[cls.__module__], "__file__", None)
+        if file is None:
+            raise UserError(
+                f"workers cannot import {cls.__name__}: put it in a file of its own, and give plugins=[FILE]"
+            )
+        digests.append(file_digest(Path(file)))
+    return digests

@@ -1,0 +1,53 @@
+"""Harness's sweeper and launcher. Every Hydra program imports this file, so it imports harness only when it runs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.plugins.launcher import Launcher
+from hydra.plugins.sweeper import Sweeper
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig
+
+
+class HarnessSweeper(Sweeper):
+    """Plans the points, adds their baselines, and gives the launcher those that are missing."""
+
+    def __init__(self, max_jobs: int, params: Any) -> None:
+        self._max_jobs = max_jobs  # planning reads `params` from the config
+
+    def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
+        self._application = (hydra_context, task_function, config)
+
+    def sweep(self, arguments: list[str]) -> Any:
+        from harness.launch.sweep import run_sweep
+
+        return run_sweep(*self._application, arguments, self._max_jobs)
+
+
+class WorkersLauncher(Launcher):
+    """Runs all jobs' points on this machine, in one pool of warm workers."""
+
+    def __init__(self) -> None:
+        pass
+
+    def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
+        self._config = config
+
+    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
+        from harness.launch.jobs import run_jobs
+
+        run_jobs(job_overrides, self._config)
+        return [JobReturn(overrides, status=JobStatus.COMPLETED) for overrides in job_overrides]
+
+
+_STORE = ConfigStore.instance()
+_STORE.store(
+    "harness",
+    # Slurm's arrays hold 1,001 jobs unless a site allows more.
+    {"_target_": f"{__name__}.HarnessSweeper", "max_jobs": 1000, "params": None},
+    group="hydra/sweeper",
+    provider="harness",
+)
+_STORE.store("workers", {"_target_": f"{__name__}.WorkersLauncher"}, group="hydra/launcher", provider="harness")
