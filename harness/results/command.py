@@ -8,6 +8,7 @@ from typing import NoReturn
 from harness.errors import UserError, require, require_choice
 from harness.results.display import headline_columns, remarks
 from harness.results.files import to_csv, to_parquet
+from harness.results.selection import select
 from harness.results.sources import DEFAULT_FOLDER, read
 from harness.results.table import Table
 from harness.results.text import one_line, to_latex, to_markdown, to_text
@@ -23,6 +24,8 @@ class ResultsParser(argparse.ArgumentParser):
         sources = f"results folders, or tables that parse wrote; {DEFAULT_FOLDER} by default"
         self.add_argument("sources", nargs="*", metavar="DIR", help=sources)
         self.add_argument("--baseline", metavar="DIR", help="pair with the baselines of this folder")
+        only = "only the rows with one of these values, and their baselines"
+        self.add_argument("--where", action="append", default=[], metavar="COLUMN=A,B", help=only)
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message} (see {self.prog} --help)")
@@ -36,13 +39,19 @@ def parse(argv: list[str]) -> None:
     )
     parser.add_argument("--samples", action="store_true", help="a row for each sample")
     parser.add_argument("--by", metavar="FIELD", help="a row for each point and value of FIELD, such as category")
-    parser.add_argument("--columns", metavar="A,B", help="only these; md, tex and txt have the main ones by default")
+    parser.add_argument(
+        "--columns",
+        type=listed,
+        default=[],
+        metavar="A,B",
+        help="only these; md, tex and txt have the main ones by default",
+    )
     arguments = parser.parse_intermixed_args(argv)
     kind = arguments.format or (arguments.output and arguments.output.suffix[1:].lower()) or "csv"
     require_choice("table format", kind, [*_WHOLE, *_TO_READ])
     require(arguments.output or kind != "parquet", "parquet needs a file: give -o FILE")
-    table = read(arguments.sources, arguments.samples, arguments.by, arguments.baseline)
-    content = _render(table, kind, [name.strip() for name in (arguments.columns or "").split(",") if name.strip()])
+    table = select(read(arguments.sources, arguments.samples, arguments.by, arguments.baseline), arguments.where)
+    content = _render(table, kind, arguments.columns)
     if arguments.output:
         save(arguments.output, content)
         print(f"wrote {arguments.output}: {len(table)} rows", file=sys.stderr)
@@ -50,6 +59,10 @@ def parse(argv: list[str]) -> None:
         sys.stdout.buffer.write(content)
         sys.stdout.flush()
     print_remarks(table)
+
+
+def listed(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",") if part.strip()]
 
 
 def save(path: Path, content: bytes) -> None:

@@ -113,13 +113,13 @@ def _in_reading_order(blocks: list[Block], settings: Iterable[str]) -> list[Bloc
 
     def place(row: Row) -> tuple[Any, ...]:
         leader = baselines.get(row.get("baseline"), row)
-        group = [_rank(leader.get(name)) for name in workload], row.get("baseline") or ""
-        return group, row["point"] not in baselines, [_rank(row.get(name)) for name in knobs]
+        group = [rank(leader.get(name)) for name in workload], row.get("baseline") or ""
+        return group, row["point"] not in baselines, [rank(row.get(name)) for name in knobs]
 
     return sorted(blocks, key=lambda block: place(block.shared))
 
 
-def _rank(value: Any) -> tuple[int, Any]:
+def rank(value: Any) -> tuple[int, Any]:
     return (0, 0) if value is None else (1, value) if isinstance(value, int | float) else (2, str(value))
 
 

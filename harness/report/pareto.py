@@ -1,0 +1,121 @@
+"""Quality against bytes and against latency, with the Pareto frontier across methods."""
+
+from dataclasses import dataclass
+from math import inf
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from harness.errors import require
+from harness.report import style
+from harness.report.panel import BASELINE_STYLE
+from harness.report.view import STORED_BYTES, View, Workload, grouped, size, varies
+from harness.results.columns import BASELINE_METHOD
+from harness.results.display import label
+from harness.results.measures import Row
+
+_SIZE = "size_bytes"
+_HIGHER_IS_BETTER = ("score", "match_rate", "speedup")
+_MOST_NUMBERED = 24
+_FRONTIER_STYLE = {"color": "#B8B8B8", "linewidth": 2.5, "zorder": 1}
+_STAR = {"color": style.BASELINE_COLOUR, "marker": "*", "markersize": 11}
+
+
+@dataclass(frozen=True)
+class Tradeoff:
+    x: str
+    y: str
+
+    def rows(self, rows: list[Row]) -> list[Row]:
+        return [row for row in rows if row.get(self.x) is not None and row.get(self.y) is not None]
+
+    def frontier(self, rows: list[Row]) -> list[Row]:
+        """The rows that no other equals or beats on both counts, from the best x on. Modelled ones do not compete."""
+        best, kept = inf, []
+        for row in sorted(self.rows(rows), key=lambda row: (_cost(row, self.x), _cost(row, self.y))):
+            if row["timing"] != "modelled" and _cost(row, self.y) < best:
+                best = _cost(row, self.y)
+                kept.append(row)
+        return kept
+
+
+def tradeoffs(workload: Workload) -> list[Tradeoff]:
+    """Quality is the score or, failing that, the agreement with the baseline. Where it never moves, speed stands in."""
+    rows = _sized(workload)
+
+    def moves(name: str, share: float = 0.02) -> bool:
+        return varies((row.get(name) for row in rows), share)
+
+    latency = "speedup" if moves("speedup", 0) else "latency_ms"
+    sizes = [name for name, share in ((_SIZE, 0.02), ("peak_memory_bytes", 0.2)) if moves(name, share)]
+    quality = "score" if any(row.get("score") is not None for row in rows) else "match_rate"
+    at_stake = moves(quality, 0) or not all(row.get("lossless") for row in rows)
+    found = [Tradeoff(x, quality) for x in (*sizes, latency)] if at_stake else [Tradeoff(x, latency) for x in sizes]
+    return [tradeoff for tradeoff in found if len(tradeoff.rows(rows)) > 1]
+
+
+def draw_frontier(view: View, workload: Workload) -> Figure:
+    rows, found = _sized(workload), tradeoffs(workload)
+    require(found, "a frontier needs two finished points that differ in size or quality")
+    leading = {id(row) for tradeoff in found for row in tradeoff.frontier(rows)}
+    subjects = [row for row in rows if row["method"] != BASELINE_METHOD and any(t.rows([row]) for t in found)]
+    numbered = subjects if len(subjects) <= _MOST_NUMBERED else [row for row in subjects if id(row) in leading]
+    numbers = {id(row): number for number, row in enumerate(numbered[:_MOST_NUMBERED], 1)}
+    methods = sorted({row["method"] for row in subjects})
+    looks = {
+        id(row): style.series_style(methods.index(row["method"]), row["timing"]) | {"linestyle": "none"}
+        for row in subjects
+    }
+    legend = [
+        style.Entry(f"{numbers[id(row)]}  {style.marked(label(row, workload.knobs), row)}", looks[id(row)])
+        for row in numbered[:_MOST_NUMBERED]
+    ]
+    for first, *_ in grouped((row for row in subjects if id(row) not in numbers), ["method", "timing"]):
+        legend.append(style.Entry(style.marked(f"other {first['method']}", first), looks[id(first)]))
+    legend += [style.Entry("baseline", BASELINE_STYLE | _STAR)] if workload.baseline else []
+    legend.append(style.Entry("Pareto frontier", _FRONTIER_STYLE))
+    panel = (4.6, 3.7) if len(found) > 1 else (6.4, 4)
+    figure, panels = style.sheet((1, len(found)), panel, workload.title, legend, style.footnote(view, rows))
+    stored = any(row.get(STORED_BYTES) for row in rows)
+    for axes, tradeoff in zip(panels, found, strict=True):
+        x, y, shown = tradeoff.x, tradeoff.y, tradeoff.rows(rows)
+        for part in grouped(tradeoff.rows(subjects), ["method", "timing"]):
+            spans = {"xerr": style.errors(part, x), "yerr": style.errors(part, y), "elinewidth": 0.7}
+            bars = axes.errorbar([row[x] for row in part], [row[y] for row in part], **spans, **looks[id(part[0])])
+            for lines in bars.lines[2]:
+                lines.set_alpha(0.35)
+        if workload.baseline and tradeoff.rows(rows[:1]):
+            axes.axhline(rows[0][y], **BASELINE_STYLE)
+            axes.plot(rows[0][x], rows[0][y], **_STAR, zorder=4)
+        edge = tradeoff.frontier(rows)
+        axes.plot([row[x] for row in edge], [row[y] for row in edge], drawstyle="steps-post", **_FRONTIER_STYLE)
+        title = f"KV cache{' as stored' if stored else ''} (bytes)" if x == _SIZE else None
+        style.number_axis(axes.xaxis, x, [row[x] for row in shown], title=title)
+        style.number_axis(axes.yaxis, y, [row[y] for row in shown])
+        _number(axes, [(row[x], row[y], numbers[id(row)]) for row in shown if id(row) in numbers])
+    return figure
+
+
+def _sized(workload: Workload) -> list[Row]:
+    return [row | {_SIZE: size(row)} for row in workload.rows]
+
+
+def _cost(row: Row, name: str) -> float:
+    return float(-row[name] if name in _HIGHER_IS_BETTER else row[name])
+
+
+def _number(axes: Axes, points: list[tuple[float, float, int]]) -> None:
+    """Points that nearly coincide share one label."""
+    to_panel = axes.transScale + axes.transLimits
+    clusters: list[tuple[float, float, list[int]]] = []
+    for x, y, number in points:
+        here = to_panel.transform((x, y))
+        near = (numbers for *spot, numbers in clusters if abs(to_panel.transform(spot) - here).max() < 0.035)
+        if (numbers := next(near, None)) is None:
+            clusters.append((x, y, [number]))
+        else:
+            numbers.append(number)
+    for x, y, numbers in clusters:
+        leftwards = to_panel.transform((x, y))[0] > 0.8 and len(numbers) > 1
+        place = {"xytext": (-4, 5), "ha": "right"} if leftwards else {"xytext": (4, 5)}
+        axes.annotate(",".join(map(str, numbers)), (x, y), textcoords="offset points", fontsize=8, **place)
