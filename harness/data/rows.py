@@ -59,6 +59,7 @@ def _object_row(where: str, value: object) -> Row:
 def _json_lines(file: IO[str], name: str, _columns: Sequence[str]) -> Iterator[Row]:
     for number, line in enumerate(file, 1):
         if text := line.lstrip("\ufeff").strip():  # files joined by `cat` keep their marks
+            require(text[0] != "[", f"{name}:{number}: an array, not an object: a JSON array's file must end in .json")
             try:
                 yield _object_row(f"{name}:{number}", json.loads(text))
             except json.JSONDecodeError as error:
@@ -93,30 +94,37 @@ def _json(file: IO[str], name: str, _columns: Sequence[str]) -> Iterator[Row]:
         started, line, at = True, line + text.count("\n", at, end), end
 
 
-def _find_header(lines: Sequence[str], name: str, columns: Sequence[str]) -> tuple[int, str, list[str]]:
-    """The first line that names the columns, which tells the separator too."""
-    nearest: tuple[int, list[str]] = (0, [])
-    for index, line in enumerate(lines):
-        splits = [(next(csv.reader([line], delimiter=s, skipinitialspace=True), []), s) for s in _SEPARATORS]
-        splits.sort(key=lambda split: -len(split[0]))
-        for cells, separator in splits:
-            if any(cells) and {column_key(column) for column in columns} <= {column_key(cell) for cell in cells}:
-                # With one column nothing separates, so a comma is part of the text.
-                return index, separator if len(cells) > 1 else "\x1f", [cell.strip() for cell in cells]
-        named = [cell.strip() for cell in splits[0][0] if cell.strip()]
-        if len(nearest[1]) < min(len(named), 2):
-            nearest = index, named
-    require(nearest[1], f"{name} has no rows")
-    missing = next(column for column in columns if column_key(column) not in map(column_key, nearest[1]))
-    raise UserError(f"{name}:{nearest[0] + 1}: no column '{missing}'; found {', '.join(map(repr, nearest[1])):.200}")
+def _split(line: str) -> tuple[str, list[str]]:
+    """By the separator that gives the most cells."""
+    splits = {each: next(csv.reader([line], delimiter=each, skipinitialspace=True), []) for each in _SEPARATORS}
+    separator = max(splits, key=lambda each: len(splits[each]))
+    return separator, [cell.strip() for cell in splits[separator]]
+
+
+def _find_header(lines: Sequence[str], name: str, columns: Sequence[str]) -> int:
+    """The first line that names the columns, unless it is a title over a wider one that does."""
+    names = [[cell for cell in _split(line)[1] if cell] for line in lines]
+    filled = [index for index, cells in enumerate(names) if cells]
+    require(filled, f"{name} has no rows")
+    missing = {index: [c for c in columns if column_key(c) not in map(column_key, names[index])] for index in filled}
+    for index, following in zip(filled, [*filled[1:], filled[-1]], strict=True):
+        if not missing[index]:
+            is_title = len(names[index]) == 1 < len(names[following]) and not missing[following]
+            return following if is_title else index
+    nearest = min(filled, key=lambda index: (len(missing[index]), len(names[index]) == 1))
+    found = ", ".join(map(repr, names[nearest]))
+    raise UserError(f"{name}:{nearest + 1}: no column '{missing[nearest][0]}'; found {found:.200}")
 
 
 def _csv(file: IO[str], name: str, columns: Sequence[str]) -> Iterator[Row]:
     csv.field_size_limit(2**31 - 1)  # a cell may hold a book
     top = list(islice(file, _HEADER_WITHIN_LINES))
-    index, separator, header = _find_header(top, name, columns)
-    repeated = [cell for cell in header if cell and header.count(cell) > 1]
-    require(not repeated, f"{name}:{index + 1}: two columns are named {repeated[:1]}")
+    index = _find_header(top, name, columns)
+    separator, header = _split(top[index])
+    if len(header) == 1:
+        separator = "\x1f"  # nothing separates, so a comma is part of the text
+    repeated = next((cell for cell in header if cell and header.count(cell) > 1), None)
+    require(not repeated, f"{name}:{index + 1}: two columns are named '{repeated}'")
     width = max(position for position, cell in enumerate(header, 1) if cell)
     reader = csv.reader(chain(top[index + 1 :], file), delimiter=separator, skipinitialspace=True, strict=True)
     while True:
@@ -127,7 +135,7 @@ def _csv(file: IO[str], name: str, columns: Sequence[str]) -> Iterator[Row]:
             raise UserError(f"{where}: broken quotes ({error}): double each quote inside a quoted cell") from error
         if cells is None:
             return
-        if not "".join(cells).strip() or [cell.strip() for cell in cells] == header:
+        if "".join(cells).strip() in ("", "```") or [cell.strip() for cell in cells] == header:
             continue
         if len(cells) < width or "".join(cells[width:]).strip():
             hint = f": quote a cell that holds {separator!r}" if len(cells) > width else ""

@@ -9,7 +9,7 @@ from harness.registry import register
 
 # The `rouge` package traces a subsequence by recursion. Past this many steps it overflows Python's stack, and
 # LongBench scores the failure as 0.
-_MOST_STEPS = 988
+_MOST_STEPS = 989
 _MARCO_BETA = 1.2
 
 

@@ -67,12 +67,12 @@ class File(Rescorable):
 
     def _optional_text(self, row: Row, role: str) -> str:
         column = self._column(row, role)
-        return row.text(column, empty=True).strip() if column else ""
+        return row.text(column, empty=True).rstrip() if column else ""
 
     def _samples(self) -> Iterator[Sample]:
         first_seen: dict[str, str] = {}
         for index, row in enumerate(read_rows(self.path or "", [self.prompt_column])):
-            sample_id = self._optional_text(row, "id") or str(index)
+            sample_id = self._optional_text(row, "id").strip() or str(index)
             if sample_id in first_seen:
                 cause = f"the id '{sample_id}' is also that of {first_seen[sample_id]}"
                 raise row.error(f"{cause}; dataset.id_column=null numbers the rows")
@@ -88,6 +88,6 @@ class File(Rescorable):
                 question=row.text(self.prompt_column),
                 chat=self.chat,
                 answers=answers,
-                category=self._optional_text(row, "category") or None,
+                category=self._optional_text(row, "category").strip() or None,
                 meta={"scorer": self.scorer or "f1"} if answers else {},
             )

@@ -1,0 +1,188 @@
+"""The download paths, against a stand-in on loopback that has the real repositories' layouts."""
+
+import hashlib
+import io
+import json
+import os
+import subprocess
+import sys
+import threading
+import zipfile
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pyarrow.parquet
+import pytest
+
+from harness.data.hub import DatasetUnreachable, PinnedFile
+from harness.data.sets import longbench
+from harness.data.sets.spec_bench import SpecBench
+from harness.errors import UserError
+
+FIRST, SECOND = "a" * 40, "b" * 40
+ROW = {"context": "story", "input": "why", "answers": ["so"], "length": 9000, "all_classes": None}
+# The hub's client reads its address once, on import, so each use needs a process.
+CLIENT = """
+import json, sys
+from harness import registry
+from harness.errors import UserError
+
+def attempt(name, keys, load):
+    dataset = registry.datasets()[name](**keys)
+    try:
+        dataset.validate()
+        found = {"identity": dataset.identity(None, 0), "revision": dataset.revision}
+        if load:
+            loaded = dataset.load(None, 0, None)
+            found |= {"prompts": [s.context + s.question for s in loaded.samples], **loaded.figures}
+            found["answers"] = [s.answers for s in loaded.samples]
+        return found
+    except UserError as error:
+        return {"error": type(error).__name__, "message": str(error)}
+
+print(json.dumps([attempt(*each) for each in json.loads(sys.argv[1])]))
+"""
+
+
+def parquet(*rows):
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(list(rows)), file)
+    return file.getvalue()
+
+
+def zipped(name, row):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(name, json.dumps(row) + "\n")
+    return file.getvalue()
+
+
+FILES = {
+    "zai-org/LongBench/data.zip": zipped("data/qasper_e.jsonl", ROW),
+    "anon8231489123/ShareGPT_Vicuna_unfiltered/ShareGPT_V3_unfiltered_cleaned_split.json": json.dumps(
+        [{"id": "x_0", "conversations": [{"from": "human", "value": "hello"}]}], indent=2
+    ).encode(),
+    "openai/gsm8k/main/test-00000-of-00001.parquet": parquet({"question": "2+2?", "answer": "#### 4"}),
+    "openai/gsm8k/main/train-00000-of-00001.parquet": parquet({"question": "1+1?", "answer": "#### 2"}),
+    "rajpurkar/squad_v2/squad_v2/validation-00000-of-00001.parquet": parquet(
+        {"id": "a", "context": "Ann did.", "question": "Who?", "answers": {"text": ["Ann"], "answer_start": [0]}},
+        {"id": "b", "context": "Ann did.", "question": "When?", "answers": {"text": [], "answer_start": []}},
+    ),
+    "microsoft/ms_marco/v1.1/validation-00000-of-00001.parquet": parquet(
+        {"query_id": 3, "query": "q", "answers": ["yes"], "passages": {"is_selected": [1], "passage_text": ["p"]}}
+    ),
+    "alexfabbri/multi_news/data/test.src.cleaned": b"one ||||| two\n",
+    "alexfabbri/multi_news/data/test.tgt": b"both\n",
+}
+
+
+class StandIn(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        parts, server = self.path.partition("?")[0].strip("/").split("/"), self.server
+        server.asked.append(self.path)
+        if parts[0] == "api":
+            known = parts[4:] in ([], ["revision", "main"])
+            body = json.dumps({"id": "/".join(parts[2:4]), "sha": server.commit}).encode() if known else None
+        elif parts[0] == "datasets":
+            body = FILES.get("/".join(parts[1:3] + parts[5:]))
+        else:
+            body = server.plain.get(parts[0])
+        self.send_response(404 if body is None else 200)
+        if body is None:
+            self.send_header("X-Error-Code", "RevisionNotFound" if parts[0] == "api" else "EntryNotFound")
+        self.send_header("X-Repo-Commit", parts[4] if parts[0] == "datasets" else server.commit)
+        self.send_header("ETag", f'"{hashlib.sha256(body or b"").hexdigest()}"')
+        self.send_header("Content-Length", str(len(body or b"")))
+        self.end_headers()
+        return body or b""
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    monkeypatch.setenv("HARNESS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    with ThreadingHTTPServer(("127.0.0.1", 0), StandIn) as server:
+        server.commit, server.asked, server.plain = FIRST, [], {}
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def client(server, tmp_path):
+    def run(*attempts, **variables):
+        environment = {key: value for key, value in os.environ.items() if not key.startswith(("HF_", "HUGGING"))}
+        environment |= {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hub"), **variables}
+        command = [sys.executable, "-c", CLIENT, json.dumps(attempts)]
+        return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+
+    return run
+
+
+def test_every_hub_data_set_loads_and_then_loads_offline(client, write):
+    templates = write("t.json", '{"qasper": "{context}: {input}"}')
+    attempts = [("longbench", {"task": "qasper_e", "templates": templates}, True), ("gsm8k", {"shots": 1}, True)]
+    attempts += [(name, {}, True) for name in ("sharegpt", "squad_v2", "ms_marco", "multi_news")]
+    online = client(*attempts)
+    assert [found.get("answers", found) for found in online] == [
+        [["so"]],
+        [["4"]],
+        [[]],
+        [["Ann"], ["unanswerable"]],
+        [["yes"]],
+        [["both"]],
+    ]
+    assert online[0]["prompts"] == ["story: why"]
+    assert online[1]["prompts"] == ["Question: 1+1?\nAnswer: #### 2\n\nQuestion: 2+2?\nAnswer:"]
+    assert online[1]["data_source"] == f"openai/gsm8k@{FIRST}"
+    assert client(*attempts, HF_HUB_OFFLINE="1") == online
+
+
+def test_planning_pins_the_commit_asks_once_and_downloads_nothing(client, server):
+    before, other_task = client(("longbench", {}, False), ("longbench", {"task": "lcc"}, False))
+    assert before["revision"] == FIRST
+    assert before["identity"] != other_task["identity"]
+    assert [path for path in server.asked if "/datasets/" in path] == ["/api/datasets/zai-org/LongBench"]
+    server.commit = SECOND
+    moved, pinned, misspelt = client(*(("longbench", {"revision": name}, False) for name in (None, FIRST, "mian")))
+    assert moved["identity"] != before["identity"] == pinned["identity"]
+    assert misspelt == {"error": "UserError", "message": "data set zai-org/LongBench has no revision 'mian'"}
+
+
+def test_an_unreachable_hub_is_one_line_of_its_own_kind(client):
+    for found in client(("gsm8k", {}, False), ("gsm8k", {"revision": FIRST}, True), HF_HUB_OFFLINE="1"):
+        assert found["error"] == "DatasetUnreachable"
+        assert "dataset.path" in found["message"] and "\n" not in found["message"]
+
+
+def test_a_pinned_file_is_checked_and_downloaded_once(server):
+    file = PinnedFile(f"{server.url}/a.json", hashlib.sha256(b"right").hexdigest())
+    with pytest.raises(DatasetUnreachable, match="404"):
+        file.fetch()
+    server.plain["a.json"] = b"wrong"
+    with pytest.raises(UserError, match="has the checksum"):
+        file.fetch()
+    server.plain["a.json"], server.asked = b"right", []
+    assert file.fetch().read_bytes() == file.fetch().read_bytes() == b"right"
+    assert len(server.asked) == 1
+    file.fetch().write_bytes(b"damaged")
+    assert file.fetch().read_bytes() == b"right"
+
+
+def test_the_official_templates_and_spec_bench_are_downloaded(server, shared_data, monkeypatch, write, load):
+    server.plain["t.json"] = (shared_data / "longbench/dataset2prompt.json").read_bytes()
+    server.plain["q.jsonl"] = (shared_data / "spec_bench/question.jsonl").read_bytes()
+    templates = PinnedFile(f"{server.url}/t.json", longbench.OFFICIAL_TEMPLATES.sha256)
+    monkeypatch.setattr(longbench, "OFFICIAL_TEMPLATES", templates)
+    monkeypatch.setattr(SpecBench, "file", PinnedFile(f"{server.url}/q.jsonl", SpecBench.file.sha256))
+    loaded = load(longbench.LongBench(write("qasper.jsonl", [ROW])))
+    assert loaded.samples[0].context.endswith("Article: story")
+    assert loaded.figures["templates"] == "official"
+    assert len(load(SpecBench()).samples) == 480
