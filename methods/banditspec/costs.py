@@ -1,0 +1,94 @@
+"""What a round will cost, learnt from the rounds so far."""
+
+import math
+
+import numpy as np
+
+# Tokens in a pass: 1, 2, 3, 4, 6, 8, 12, 16 and so on.
+_KNOTS = np.log2(sorted({1, *(base << shift for base in (2, 3) for shift in range(13))}))
+_PRIOR_SLOPE = 0.1  # in log seconds for each doubling of the tokens
+_SLOPE_SPREAD = 0.15  # shared by neighbouring sizes
+_KINK_SPREAD = 0.15  # a size's own
+_SLOPE_DRIFT = 0.03  # from batch to batch
+_LEVEL_DRIFT = 0.02  # from round to round
+_LEVEL_JUMP = 1.0  # from batch to batch, whose contexts differ in length
+_NOISE = 0.08
+_MOST_SURPRISE = 2.5  # standard deviations; a stall of the machine teaches no more than this
+_OPTIMISM = 0.5  # standard deviations
+_WARM_BACKLOG = 16  # tokens a row that a drafter reads along with its first step, at no cost worth counting
+_DRAFT_MEMORY = 8  # rounds
+
+
+class VerifyCost:
+    """A Kalman filter. A pass's log time is a level, which drifts, plus a piecewise-linear function of log tokens."""
+
+    def __init__(self) -> None:
+        places = _KNOTS[:-1]
+        nearness = np.exp(-np.abs(places[:, None] - places) / 2)
+        self._mean = np.array([0.0, *[_PRIOR_SLOPE] * len(places)])
+        self._covariance = np.zeros((len(self._mean),) * 2)
+        self._covariance[1:, 1:] = _SLOPE_SPREAD**2 * nearness + _KINK_SPREAD**2 * np.eye(len(places))
+        self._covariance[0, 0] = 100.0
+        self._last = _features(np.ones(1))[0]
+
+    def begin(self) -> None:
+        self._covariance += np.diag([_LEVEL_JUMP**2, *[_SLOPE_DRIFT**2] * (len(self._mean) - 1)])
+
+    def relative(self, tokens: np.ndarray) -> np.ndarray:
+        """Times, in those of the last pass. Sizes seldom tried look cheaper, so that they are tried."""
+        change = _features(tokens) - self._last
+        doubt = np.sqrt(np.maximum((change @ self._covariance * change).sum(axis=1), 0))
+        # More tokens are never cheaper, whatever the noise says.
+        return np.exp(change @ np.maximum(self._mean, 0) - _OPTIMISM * doubt)
+
+    def last_s(self) -> float:
+        """The last pass's time, less its noise."""
+        return math.exp(self._last @ self._mean)
+
+    def learn(self, tokens: int, seconds: float) -> None:
+        self._last = features = _features(np.array([tokens]))[0]
+        self._covariance[0, 0] += _LEVEL_DRIFT**2
+        spread = self._covariance @ features
+        variance = features @ spread + _NOISE**2
+        limit = _MOST_SURPRISE * math.sqrt(variance)
+        self._mean += spread / variance * min(max(math.log(seconds) - features @ self._mean, -limit), limit)
+        self._covariance -= np.outer(spread, spread) / variance
+
+
+def _features(tokens: np.ndarray) -> np.ndarray:
+    """A 1 for the level, then how far each size reaches into each stretch between knots."""
+    features = np.ones((len(tokens), len(_KNOTS)))
+    features[:, 1:] = np.minimum(np.maximum(np.log2(tokens)[:, None], _KNOTS[:-1]), _KNOTS[1:]) - _KNOTS[:-1]
+    return features
+
+
+class DraftCost:
+    """A network drafter's times, in passes of the model. What has not been measured yet looks free."""
+
+    def __init__(self) -> None:
+        self._step = _Recent()
+        self._token = _Recent()
+
+    def step(self) -> float:
+        return self._step.value
+
+    def catching_up(self, backlog: int, rows: int) -> float:
+        return self._token.value * max(backlog - _WARM_BACKLOG * rows, 0)
+
+    def learn(self, steps: int, backlog: int, rows: int, passes: float) -> None:
+        if (unread := backlog - _WARM_BACKLOG * rows) > 0:
+            self._token.add(max(passes - steps * self.step(), 0), unread)
+        else:
+            self._step.add(passes, steps)
+
+
+class _Recent:
+    """A ratio of sums in which old terms fade."""
+
+    def __init__(self) -> None:
+        self._top = self._bottom = self.value = 0.0
+
+    def add(self, top: float, bottom: float) -> None:
+        kept = 1 - 1 / _DRAFT_MEMORY
+        self._top, self._bottom = self._top * kept + top, self._bottom * kept + bottom
+        self.value = self._top / self._bottom
