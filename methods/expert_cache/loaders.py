@@ -1,0 +1,19 @@
+"""How a point loads its model. Points with equal loaders share a load, and planning reads them without torch."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from harness.engine import Device, ModelSource
+
+
+@dataclass(frozen=True)
+class OffloadedExperts:
+    bits: int | None = None
+
+    def __call__(self, source: "ModelSource", device: "Device") -> "PreTrainedModel":
+        from methods.expert_cache.slow_tier import load_offloaded
+
+        return load_offloaded(source, device, self.bits)
