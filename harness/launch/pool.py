@@ -80,12 +80,13 @@ class Pool:
         # Points on the CPU would disturb each other's timings, so only one worker takes them.
         while claimed := self.queue.claim(slot.model, taken, takes_cpu=slot is self.slots[0]):
             task, lock = claimed
-            folder = self.queue.work_left(task)
-            if folder is not None:
+            self.store.promote(task.id)
+            folder, outcome = self.queue.folder(task.id), self.queue.outcome(task)
+            if outcome is None:
                 slot.run = _Run(task, folder, lock, time.monotonic())
                 return self._start(slot, slot.run)
             lock.release()
-            self.progress.ended_elsewhere(task)
+            self.progress.ended_elsewhere(task, outcome, folder.path)
         if not self.queue:
             self._stop_worker(slot)
         return None
@@ -99,7 +100,7 @@ class Pool:
                 self.store.artifacts.mkdir(exist_ok=True)
             slot.worker = WorkerProcess(slot.gpus, self.store.artifacts, log)
         slot.model = run.task.model
-        slot.worker.send(str(run.folder.path))
+        slot.worker.send(folder=str(run.folder.path), config=run.task.config)
         self.progress.started(run.task, slot.gpus if len(self.slots) > 1 else None)
 
     def _attend(self, slot: _Slot, ready: list[object]) -> None:
@@ -132,7 +133,7 @@ class Pool:
         self.store.promote(run.task.id)
         run.lock.release()
         slot.run = None
-        self.progress.ended(run.task, outcome, run.folder.path / LOG_FILE)
+        self.progress.ended(run.task, outcome, run.folder.path)
 
     def _stop_worker(self, slot: _Slot) -> None:
         if slot.worker is not None:

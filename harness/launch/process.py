@@ -10,7 +10,7 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
-_STACK_DUMP_S = 2.0
+_DYING_S = 2.0
 
 
 class WorkerProcess:
@@ -39,10 +39,10 @@ class WorkerProcess:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def send(self, text: str = "") -> None:
+    def send(self, **message: Any) -> None:
         """A dead worker is noticed when it is next read."""
         with suppress(ConnectionError):
-            self.connection.send_bytes(text.encode())
+            self.connection.send_bytes(json.dumps(message).encode())
 
     def receive(self) -> dict[str, Any] | None:
         """The next message; None if the worker is dead."""
@@ -54,11 +54,11 @@ class WorkerProcess:
     def dump_stack(self) -> None:
         self._process.send_signal(signal.SIGUSR1)
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_STACK_DUMP_S)
+            self._process.wait(_DYING_S)
 
     def cause_of_death(self) -> str:
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_STACK_DUMP_S)
+            self._process.wait(_DYING_S)
         code = self._process.returncode
         if code is None or code >= 0:
             return f"the worker exited with code {code}"

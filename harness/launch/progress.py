@@ -9,7 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from harness.launch.queue import Task
-from harness.records import Outcome
+from harness.records import LOG_FILE, Outcome
 from harness.results.text import one_line
 
 _LOG_EVERY_S = 30.0
@@ -30,7 +30,7 @@ class _Running:
 class Progress:
     def __init__(self, points: int) -> None:
         self._points, self._started, self._ended = points, 0, 0
-        self._work = 0.0  # points' worth of records made here, on which the estimate rests
+        self._work = 0.0  # points' worth of records made since the start, on which the estimate rests
         self._began = time.monotonic()
         self._running: dict[str, _Running] = {}
         self._on_terminal = sys.stderr.isatty()
@@ -68,19 +68,15 @@ class Progress:
             running.logged = time.monotonic()
             self._say(f"{running.name}: {running.done} of {running.total or '?'} samples{self._estimate('; ')}")
 
-    def ended(self, task: Task, outcome: Outcome, log: Path) -> None:
+    def ended(self, task: Task, outcome: Outcome, folder: Path) -> None:
         running = self._running.pop(task.id)
         running.bar.close()
-        self._ended += 1
         self._work += not running.total
-        if outcome.status == "ok":
-            self._say(f"{running.name}: ok in {time.monotonic() - running.began:.1f} s{self._estimate('; ')}")
-        else:
-            self._say(f"{running.name}: FAILED: {outcome.error} (see {log})")
+        self._report(running.name, f"ok in {time.monotonic() - running.began:.1f} s", outcome, folder)
 
-    def ended_elsewhere(self, task: Task) -> None:
-        self._ended += 1
-        self._say(f"{self._next_name(task)}: already ended by another run")
+    def ended_elsewhere(self, task: Task, outcome: Outcome, folder: Path) -> None:
+        self._work += 1
+        self._report(self._next_name(task), "ok in another process", outcome, folder)
 
     def waiting(self, points: int) -> None:
         if not self._said_waiting:
@@ -93,6 +89,11 @@ class Progress:
             self._bar.set_postfix_str(f"{self._ended} of {self._points} points{self._estimate(', ')}", refresh=False)
             for bar in (self._bar, *(running.bar for running in self._running.values())):
                 bar.update(0)
+
+    def _report(self, name: str, if_ok: str, outcome: Outcome, folder: Path) -> None:
+        self._ended += 1
+        failure = f"FAILED: {outcome.error} (see {folder / LOG_FILE})"
+        self._say(f"{name}: {if_ok + self._estimate('; ') if outcome.status == 'ok' else failure}")
 
     def _position(self) -> float:
         return self._ended + sum(running.done / running.total for running in self._running.values() if running.total)

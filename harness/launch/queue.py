@@ -1,13 +1,15 @@
 """The points that wait to run, and which of them a worker should take next."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from filelock import BaseFileLock
 
 from harness.launch.store import PointWriter, Store
 from harness.plan.describe import labels
-from harness.records import PointRecord
+from harness.records import Outcome, PointRecord
 from harness.results.folder import Damaged
 
 _RETRY_S = 0.05
@@ -17,6 +19,7 @@ _RETRY_S = 0.05
 class Task:
     id: str
     label: str
+    config: dict[str, Any]
     model: str  # equal for points that can share a worker's model
     on_gpu: bool
     failed_at: int | None  # the failure that was already there, which is the only one to retry
@@ -30,12 +33,16 @@ class Queue:
         for record, label in zip(records, labels([record.columns for record in records]), strict=True):
             config = record.config
             model = repr([config.get("model"), config["device"], config["dtype"]])
-            task = Task(record.point, label, model, config["device"] == "cuda", self._folder(record.point).failed_at())
+            failed_at = self.folder(record.point).failed_at()
+            task = Task(record.point, label, config, model, config["device"] == "cuda", failed_at)
             self._by_model.setdefault(model, []).append(task)
         self.needs_gpu = any(tasks[0].on_gpu for tasks in self._by_model.values())
 
     def __len__(self) -> int:
         return sum(map(len, self._by_model.values()))
+
+    def __iter__(self) -> Iterator[Task]:
+        return (task for tasks in self._by_model.values() for task in tasks)
 
     def claim(self, loaded: str | None, taken: set[str | None], takes_cpu: bool) -> tuple[Task, BaseFileLock] | None:
         """Prefers the model that is loaded, then one that no other worker has. Passes over what others hold."""
@@ -49,14 +56,14 @@ class Queue:
                     return task, lock
         return None
 
-    def work_left(self, task: Task) -> PointWriter | None:
-        """Where to run a claimed point; None if another sweep has ended it meanwhile."""
-        self._store.promote(task.id)
-        folder = self._folder(task.id)
+    def outcome(self, task: Task) -> Outcome | None:
+        """How the point ended, if another process has ended it since it was queued."""
+        folder = self.folder(task.id)
         ended = folder.state() == "ok" or folder.failed_at() not in (None, task.failed_at)
-        return None if ended else folder
+        return folder.outcome() if ended else None
 
-    def _folder(self, point_id: str) -> PointWriter:
+    def folder(self, point_id: str) -> PointWriter:
+        """Where the point runs."""
         replacement = self._store.replacement(point_id)
         return replacement if self._force and replacement.path.exists() else self._store.point(point_id)
 
@@ -64,8 +71,8 @@ class Queue:
         """Another sweep may be writing the folder just now, in which case it holds the lock."""
         while True:
             try:
-                return self._folder(point_id).point()
+                return self.folder(point_id).point()
             except Damaged:
                 if not self._store.is_running(point_id):
-                    return self._folder(point_id).point()
+                    return self.folder(point_id).point()
                 time.sleep(_RETRY_S)

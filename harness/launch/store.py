@@ -25,6 +25,7 @@ from harness.records import (
 from harness.results.folder import Damaged, PointFolder, Status
 
 EXPECTED_RECORDS = "records"  # the key, in an Environment's details, of the number of records that the point makes
+_GLANCE_S = 0.1  # longer than another process holds a lock just to look at a point
 
 
 @contextmanager
@@ -42,10 +43,12 @@ class PointWriter(PointFolder):
     def state(self) -> Status:
         try:
             status = self.status()
-            whole = status != "ok" or (self.point() and self.count() >= (self.expected() or 0))
+            if status == "ok":
+                self.point()
+                return "ok" if self.count() >= (self.expected() or 0) else "incomplete"
         except Damaged:
             return "incomplete"
-        return status if whole else "incomplete"
+        return status
 
     def count(self) -> int:
         """Whole lines of the sample log."""
@@ -133,13 +136,13 @@ class Store:
         """Where a finished point runs again, out of readers' sight."""
         return PointWriter(self.root / ".rerun" / point_id)
 
-    def claim(self, point_id: str) -> BaseFileLock | None:
+    def claim(self, point_id: str, patience_s: float = 0) -> BaseFileLock | None:
         """The point's lock, or None if another process holds it. The system frees it when its holder dies."""
         with writing(self.root):
             self._lock_file(point_id).parent.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self._lock_file(point_id))
             try:
-                lock.acquire(blocking=False)
+                lock.acquire(timeout=patience_s)
             except Timeout:
                 return None
         return lock
@@ -154,7 +157,7 @@ class Store:
 
     def prepare(self, record: PointRecord, force: bool) -> None:
         """Readies a point's folder. If another process holds the point, that one has done so."""
-        lock = self.claim(record.point)
+        lock = self.claim(record.point, _GLANCE_S)
         if lock is None:
             return
         try:
@@ -162,9 +165,12 @@ class Store:
             folder = self.point(record.point)
             finished = folder.state() == "ok"
             if force:
-                folder = self.replacement(record.point) if finished else folder
-                self._remove(folder.path)
-            if force or not finished:
+                self._remove(self.replacement(record.point).path)
+            if force and finished:
+                self.replacement(record.point).plan(record)
+            elif not finished:
+                if force:
+                    self._remove(folder.path)
                 folder.plan(record)
         finally:
             lock.release()

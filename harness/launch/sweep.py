@@ -4,20 +4,22 @@ import sys
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from hydra.core.plugins import Plugins
-from hydra.core.utils import JobStatus
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
 from harness.config import one_line_errors
 from harness.errors import require
 from harness.launch.jobs import JOB_SETTINGS, make_jobs
+from harness.launch.queue import Queue
+from harness.launch.remote import launch_elsewhere
 from harness.launch.store import Store
 from harness.method import Seam
 from harness.plan.describe import labels
+from harness.plan.devices import runs_here
 from harness.plan.planner import Plan, Planned, make_plan
+from harness.results.folder import Status
 from harness.results.text import one_line
 
 
@@ -50,14 +52,13 @@ def run_sweep(
     for planned in pending:
         store.prepare(plan.record(planned), settings.force)
     point_ids = [planned.point.id for planned in pending]
-    _launch(launcher, make_jobs(point_ids, main, max_jobs))
+    jobs = make_jobs(point_ids, main, max_jobs)
+    if runs_here(main.hydra.launcher):
+        for returned in launcher.launch(jobs, initial_job_idx=0):
+            _ = returned.return_value  # raises what the job raised
+    else:
+        launch_elsewhere(launcher, jobs, Queue(store, point_ids, settings.force), main.hydra.sweep.dir)
     return Swept(plan, store, [point_id for point_id in point_ids if not _has_result(store, point_id, settings.force)])
-
-
-def _launch(launcher: Any, jobs: list[list[str]]) -> None:
-    for returned in launcher.launch(jobs, initial_job_idx=0):
-        if returned.status is JobStatus.FAILED:
-            print(f"a job failed: {one_line(str(returned._return_value))}", file=sys.stderr)
 
 
 def _has_result(store: Store, point_id: str, force: bool) -> bool:
@@ -84,7 +85,7 @@ def _in_load_order(points: list[Planned]) -> list[Planned]:
     return sorted(points, key=place)
 
 
-def _print_points(plan: Plan, store: Store, states: dict[str, Any]) -> None:
+def _print_points(plan: Plan, store: Store, states: dict[str, Status]) -> None:
     for planned, label in zip(plan.points, labels([planned.columns for planned in plan.points]), strict=True):
         point_id = planned.point.id
         waiting = "partial" if store.point(point_id).count() else "new"
@@ -92,7 +93,7 @@ def _print_points(plan: Plan, store: Store, states: dict[str, Any]) -> None:
         print(f"{point_id}  {state:7}  {one_line(label)}")
 
 
-def _headline(plan: Plan, states: dict[str, Any], pending: int) -> str:
+def _headline(plan: Plan, states: dict[str, Status], pending: int) -> str:
     shared = []
     for key in ("model", "dataset", "device", "dtype"):
         values = {planned.columns[key] for planned in plan.points}

@@ -26,10 +26,11 @@ from harness.records import LOG_FILE, Outcome
 
 def serve(parent: Connection, shelf: ModelShelf, artifacts: Path) -> None:
     while True:
-        folder = PointWriter(Path(parent.recv_bytes().decode()))
+        task = json.loads(parent.recv_bytes())
+        folder = PointWriter(Path(task["folder"]))
         try:
             _log_to(folder.path / LOG_FILE)
-            outcome = _run(folder, parent, shelf, artifacts)
+            outcome = _run(Job(restore_point(folder.path.name, task["config"]), shelf, artifacts), folder, parent)
             _tell(parent, outcome=asdict(outcome))
         except Exception as error:
             trace = traceback.format_exc()
@@ -41,10 +42,8 @@ def serve(parent: Connection, shelf: ModelShelf, artifacts: Path) -> None:
         gc.collect()
 
 
-def _run(folder: PointWriter, parent: Connection, shelf: ModelShelf, artifacts: Path) -> Outcome:
-    planned = folder.point()
-    point = restore_point(planned.point, planned.config)
-    job = Job(point, shelf, artifacts)
+def _run(job: Job, folder: PointWriter, parent: Connection) -> Outcome:
+    point = job.point
     total = job.total if stand_in_labels(point.methods) is None else None  # a foreign file's length is not known
     environment = describe_environment(point, total)
     sound, stored = folder.resumable()

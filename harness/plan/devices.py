@@ -25,12 +25,11 @@ class Site:
 
     @classmethod
     def of(cls, launcher: DictConfig, devices: Any, dry_run: bool) -> "Site":
-        target = str(launcher._target_).lower()
         if devices is not None or any(map(launcher.get, _GPU_REQUESTS)) or "gpu" in str(launcher.get("gres")):
             gpus: bool | None = True
         else:
-            gpus = False if "slurm" in target else None
-        return cls(dry_run or not target.endswith(("workerslauncher", "basiclauncher")), gpus)
+            gpus = False if "Slurm" in launcher._target_ else None
+        return cls(dry_run or not runs_here(launcher), gpus)
 
     def device(self, asked: str) -> str:
         if asked == "auto":
@@ -38,6 +37,11 @@ class Site:
         if asked == "cuda" and not self.elsewhere:
             require(gpu_obstacle() is None, f"device=cuda needs a GPU, but {gpu_obstacle()}")
         return asked
+
+
+def runs_here(launcher: DictConfig) -> bool:
+    """Whether this Hydra launcher runs its jobs in this process."""
+    return str(launcher._target_).endswith((".WorkersLauncher", ".BasicLauncher"))
 
 
 @cache
