@@ -44,9 +44,8 @@ def left_out(view: View) -> str | None:
 
 
 def _figures(view: View) -> Iterator[tuple[list[str], Figure]]:
-    contested = _contested(view)
-    for workload in contested[:_MOST_FRONTIERS]:
-        yield ["frontier", *([workload.title] if len(contested) > 1 else [])], draw_frontier(view, workload)
+    for workload in _contested(view)[:_MOST_FRONTIERS]:
+        yield ["frontier", workload.distinction], draw_frontier(view, workload)
     curves = _curves(view)[:_MOST_CURVES]
     several = len(grouped(view.subjects, ["dataset"])) > 1
     for chart in curves:
@@ -63,7 +62,7 @@ def _figures(view: View) -> Iterator[tuple[list[str], Figure]]:
 
 
 def _contested(view: View) -> list[Workload]:
-    return [] if view.table.by else list(filter(tradeoffs, view.workloads()))
+    return [] if view.table.by else [one for one in view.workloads() if len(one.rows) > 2 and tradeoffs(one)]
 
 
 def _curves(view: View) -> list[Chart]:

@@ -61,7 +61,8 @@ def specify(
     if not x:
         facet += filter(view.shares_baseline, hue)
     facets = len(grouped(rows, facet))
-    ys = ys or telling_measures(view, rows, x)[: 9 if facets == 1 else 4 if facets <= 6 else 2]
+    roomy = facets == 1 and (x or len(rows) <= _MOST_SERIES)
+    ys = ys or telling_measures(view, rows, x)[: 9 if roomy else 4 if facets <= 6 else 2]
     require(ys, "these points hold no numbers to draw")
     return Chart(rows, x, ys, [*hue, *spare], facet, log)
 

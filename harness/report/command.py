@@ -42,7 +42,7 @@ def plot(argv: list[str]) -> None:
     parser.add_argument("--by", metavar="FIELD", help="split each point by FIELD of its samples, such as category")
     arguments = parser.parse_intermixed_args(argv)
     output = arguments.output or _beside(arguments.sources, "figures")
-    to_file = output.suffix[1:].lower() in FORMATS
+    to_file = bool(arguments.output) and output.suffix[1:].isalpha() and not output.is_dir()
     kinds = [kind.lower() for kind in arguments.format or [output.suffix[1:] if to_file else "png"]]
     for kind in kinds:
         require_choice("figure format", kind, FORMATS)

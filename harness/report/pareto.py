@@ -88,7 +88,9 @@ def draw_frontier(view: View, workload: Workload) -> Figure:
             axes.axhline(rows[0][y], **BASELINE_STYLE)
             axes.plot(rows[0][x], rows[0][y], **_STAR, zorder=4)
         edge = tradeoff.frontier(rows)
-        axes.plot([row[x] for row in edge], [row[y] for row in edge], drawstyle="steps-post", **_FRONTIER_STYLE)
+        worst = max(shown, key=lambda row: _cost(row, x))
+        steps = [(row[x], row[y]) for row in edge] + [(worst[x], row[y]) for row in edge[-1:]]
+        axes.plot(*zip(*steps, strict=True), drawstyle="steps-post", **_FRONTIER_STYLE)
         title = f"KV cache{' as stored' if stored else ''} (bytes)" if x == _SIZE else None
         style.number_axis(axes.xaxis, x, [row[x] for row in shown], title=title)
         style.number_axis(axes.yaxis, y, [row[y] for row in shown])

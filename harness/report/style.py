@@ -123,8 +123,20 @@ def number_axis(axis: Axis, name: str, values: list[float], log: bool | None = N
         axes.set(**{f"{letter}scale": "log"})
         axis.set_major_locator(LogLocator(subs=(1, 2, 5) if max(values) < 200 * min(values) else (1,)))
         axis.set_minor_formatter(NullFormatter())
-    elif positive and name.endswith(("_ms", "_bytes", "_per_s")):
-        axes.set(**{f"{letter}lim": (0, axis.get_view_interval()[1] * 1.04)})
+    low, high = axis.get_view_interval()
+    if positive and name.endswith(("_ms", "_bytes", "_per_s", "speedup")):
+        # An interval over two or three samples can be so long that it would flatten everything else.
+        low, high = max(low, min(values) / 3), min(high, 2 * max(values))
+        from_zero = axis.get_scale() == "linear" and not name.endswith("speedup")
+        low, high = (0, high * 1.04) if from_zero else (low, high)
+    elif (
+        name.endswith("_rate")
+        and letter == "y"
+        and axis.get_scale() == "linear"
+        and 0 <= min(values, default=-1) <= max(values) <= 1
+    ):
+        low, high = -0.03, 1.03
+    axes.set(**{f"{letter}lim": (low, high)})
     power = byte_power(max(values, default=0)) if name.endswith("_bytes") else 0
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{round(value / 1000**power, 12):,.6g}"))
     text = (title or caption(name)).replace("(bytes)", f"({byte_unit(power)})")

@@ -19,6 +19,7 @@ class Workload:
     """Finished points that can be compared with each other."""
 
     title: str
+    distinction: str  # what sets it apart from the other workloads
     rows: list[Row]  # the baseline first, if it finished
     knobs: list[str]  # the settings that tell them apart
 
@@ -61,7 +62,12 @@ class View:
         for row in self.subjects:
             groups[self._workload_key(row)].append(row)
         return [
-            Workload(self.title(rows, differing), [*filter(None, [self.baseline(rows[0])]), *rows], self.swept(rows))
+            Workload(
+                self.title(rows, differing),
+                describe(rows[0], differing),
+                [*filter(None, [self.baseline(rows[0])]), *rows],
+                self.swept(rows),
+            )
             for rows in groups.values()
         ]
 

@@ -19,10 +19,11 @@ class Estimate(NamedTuple):
     high: float | None = None
 
 
-def ratio(tops: np.ndarray, bottoms: np.ndarray, clusters: np.ndarray | None = None) -> Estimate:
+def ratio(tops: np.ndarray, bottoms: np.ndarray, clusters: np.ndarray | None = None, signed: bool = False) -> Estimate:
     """Summed tops over summed bottoms, leaving out pairs with a NaN. Samples of one cluster are drawn together.
 
-    The percentile interval is too narrow for few samples, so it is stretched as Student's t stretches the normal.
+    The percentile interval is too narrow for few samples, so it is stretched as Student's t stretches the normal:
+    on a logarithmic scale, unless the quantity could be zero or less.
     """
     present = np.isfinite(tops) & np.isfinite(bottoms)
     tops, bottoms = tops[present], bottoms[present]
@@ -42,7 +43,7 @@ def ratio(tops: np.ndarray, bottoms: np.ndarray, clusters: np.ndarray | None = N
     shifts.sort()
     low, high = value + min(float(shifts[_TAIL]), 0), value + max(float(shifts[-1 - _TAIL]), 0)
     stretch = _student_t(count - 1) / _Z * sqrt(count / (count - 1))
-    if sums.min() > 0 and low > 0:
+    if not signed and sums.min() > 0 and low > 0:
         return Estimate(value, value * (low / value) ** stretch, value * (high / value) ** stretch)
     return Estimate(value, value - (value - low) * stretch, value + (high - value) * stretch)
 
@@ -54,7 +55,7 @@ def mean(values: np.ndarray, clusters: np.ndarray | None = None) -> Estimate:
 def bounded_mean(values: np.ndarray, least: float, most: float) -> Estimate:
     """For scores. Where most values tie, resampling cannot see the rare ones, so the interval makes room for them."""
     values = values[np.isfinite(values)]
-    value, low, high = mean(values)
+    value, low, high = ratio(values, np.ones(len(values)), signed=True)
     if value is None or low is None or high is None:
         return Estimate(value)
     if np.mean(values == np.median(values)) > 0.5:

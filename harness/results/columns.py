@@ -61,7 +61,9 @@ COUNTS = frozenset(
 )
 REALS = FIXED - TEXT - FLAGS - COUNTS
 
-_WORKLOAD = frozenset(("model", "dataset", "workload", *(field.name for field in fields(Workload))))
+_WORKLOAD = frozenset(
+    ("model", "model_id", "model_revision", "dataset", "workload", *(field.name for field in fields(Workload)))
+)
 _CAPTIONS = {
     "score": "Score (0–100)",
     "score_change": "Score change (points)",

@@ -17,7 +17,7 @@ _BYTE_UNITS = ("B", "kB", "MB", "GB", "TB")
 
 
 def swept(rows: list[Row], settings: Iterable[str]) -> list[str]:
-    """The settings that take several values, less those that only repeat another: an alias, a model's revision."""
+    """The settings that take several values, less those that only repeat another, as a model's revision does."""
     chosen = [row for row in rows if row["method"] != BASELINE_METHOD]
     chosen_baselines = {row.get("baseline") for row in chosen}
     chosen += [row for row in rows if row["method"] == BASELINE_METHOD and row["point"] not in chosen_baselines]
@@ -28,11 +28,7 @@ def swept(rows: list[Row], settings: Iterable[str]) -> list[str]:
         # A knob that is unset on some rows of its own method varies too.
         owners = {row["method"] for row in chosen if row.get(name) is not None}
         varies = len({row.get(name) for row in chosen if row["method"] in owners}) > 1
-        repeats = (
-            (name.endswith(f".{other}") and values == theirs)
-            or (name.startswith(f"{other}.") and determines(theirs, values))
-            for other, theirs in kept.items()
-        )
+        repeats = (name.startswith((f"{other}.", f"{other}_")) and determines(kept[other], values) for other in kept)
         if varies and not any(repeats):
             kept[name] = values
     return list(kept)

@@ -20,6 +20,8 @@ from harness.records import (
     SampleRecord,
 )
 
+EXPECTED_RECORDS = "records"  # the key, in an Environment's details, of the number of records that the point makes
+
 Status = Literal["ok", "failed", "incomplete"]
 Record = TypeVar("Record", PointRecord, Environment, Outcome, SampleRecord)
 

@@ -17,6 +17,7 @@ from harness.results.runs import Pair, Run
 from harness.results.samples import Record, Samples, by_name, is_ok
 from harness.results.table import Block
 
+GROUPING_FIELDS = ("category", "repeat", "finish_reason", "truncated", "active")
 _RECORDED = [field.name for field in fields(SampleRecord) if field.name in SAMPLE_MEASURES]
 _DESCRIPTIONS = ("timing", "lossless")  # stored with the settings, but not chosen by the user
 
@@ -90,7 +91,7 @@ def _head(run: Run) -> Row:
 
 
 def _group(record: Record, by: str) -> Any:
-    return record[by] if by in record else record.get("figures", {}).get(by)
+    return record.get(by) if by in GROUPING_FIELDS else record.get("figures", {}).get(by)
 
 
 def _own_baseline(row: Row, samples: Samples) -> Row:

@@ -8,7 +8,7 @@ from typing import Any
 
 from harness.records import Environment, Outcome, PointRecord
 from harness.results.columns import BASELINE_METHOD
-from harness.results.folder import Damaged, PointFolder
+from harness.results.folder import EXPECTED_RECORDS, Damaged, PointFolder
 from harness.results.samples import Record, Samples, batch_numbers
 
 
@@ -47,11 +47,16 @@ class Run:
         return self.point.columns.get(name)
 
     def records(self) -> list[Record]:
+        """Reading them can lower the status: a log may be damaged, or have lost lines since the point finished."""
         try:
-            return self.folder.sample_dicts()
+            records = self.folder.sample_dicts()
         except Damaged as error:
             self.outcome = Outcome("failed", str(error))
             return []
+        expected = self.environment.details.get(EXPECTED_RECORDS) if self.environment else None
+        if self.status == "ok" and len(records) < (expected or 0):
+            self.outcome = None
+        return records
 
     def samples(self, records: list[Record]) -> Samples:
         return Samples(records, batch_numbers(records, self.setting("batch_size") or 1))
@@ -97,4 +102,5 @@ def _nearest(run: Run, baselines: list[Run]) -> Run | None:
         elsewhere = baseline.folder.path.parent != run.folder.path.parent
         return baseline.status != "ok", baseline.hardware != run.hardware, elsewhere
 
-    return min(baselines, key=distance, default=None)
+    nearest = min(baselines, key=distance, default=None)
+    return run if nearest and nearest.folder == run.folder else nearest

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from harness.errors import UserError, require, unknown
 from harness.results import rows as build
+from harness.results.columns import FIXED
 from harness.results.files import read_table
 from harness.results.folder import point_folders
 from harness.results.measures import Row
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
 
 Source = str | PathLike[str]
 DEFAULT_FOLDER = "results/runs"
-_GROUPING_FIELDS = ("category", "sample_id", "repeat", "finish_reason", "truncated", "active")
 
 
 def load(
@@ -65,11 +65,13 @@ def open_runs(directories: Iterable[Path]) -> list[Run]:
 
 def tabulate(runs: list[Run], baselines: list[Run], samples: bool = False, by: str | None = None) -> Table:
     settings = {name for run in runs for name in build.settings(run)}
+    whole = by in settings or (by in FIXED and by not in build.GROUPING_FIELDS)
+    require(not whole, f"cannot split by {by}: choose from {', '.join(build.GROUPING_FIELDS)} or a method's figure")
     blocks = [block for pair in pairs(runs, baselines) for block in _blocks(pair, samples, by)]
     table = Table.of(blocks, settings, samples, [by] if by else [])
     if by and not table.distinct(by):
-        require(by not in _GROUPING_FIELDS, f"no sample has a value for {by}")
-        raise unknown("field of a sample", by, [*_GROUPING_FIELDS, *filter(table.distinct, table.figures)])
+        require(by not in build.GROUPING_FIELDS, f"no sample has a value for {by}")
+        raise unknown("field of a sample", by, [*build.GROUPING_FIELDS, *filter(table.distinct, table.figures)])
     return table
 
 

@@ -15,7 +15,7 @@ from harness.results.measures import Row
 if TYPE_CHECKING:
     import pandas as pd
 
-_INTEGER = re.compile(r"-?(0|[1-9]\d{0,17})")
+_INTEGER = re.compile(r"-?(0|[1-9]\d{0,18})")
 _REAL = re.compile(r"-?((0|[1-9]\d*)(\.\d+)?|\.\d+)([eE][-+]?\d{1,3})?")
 _TRUTHS = {"true": True, "false": False}
 
@@ -158,7 +158,7 @@ def _text(value: Any) -> str | None:
 def _scalar(text: str | None) -> Any:
     if text is None:
         return None
-    if _INTEGER.fullmatch(text):
+    if _INTEGER.fullmatch(text) and abs(int(text)) < 2**63:
         return int(text)
     # A long run of digits is a name, such as a digest, and a float would lose some of them.
     if _REAL.fullmatch(text) and not text.isdigit() and isfinite(float(text)):
