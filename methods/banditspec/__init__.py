@@ -20,6 +20,7 @@ _REWARDS = ("accepted", "throughput")
 _FROM_QUOTA = -1
 _RELEASED_GAMMA = 4
 _RELEASED_QUOTA = 156
+_NETWORKS = ("model", "eagle")
 _FREE_LENGTHS = (1, 2, 3, 5, 7, 11, 15)
 # The first knob of each says where the drafter is.
 _KNOBS_OF_DRAFTER = {
@@ -40,7 +41,7 @@ class BanditSpec(Method):
     self_check: ClassVar = {"policy": "ucb", "arms": ["suffix", "lookup", "none"]}
 
     policy: str = "informed"
-    arms: list[str] | None = None  # by default, none and every drafter at hand
+    arms: list[str] | None = None  # by default they follow from the policy and the drafters given
     gamma: int = _RELEASED_GAMMA  # the length of an arm that names none; -1 takes it from the quota
     reward: str | None = None  # throughput for informed; accepted for ucb and exp3
     delta: float = 0.05  # ucb's confidence parameter
@@ -90,11 +91,10 @@ class BanditSpec(Method):
         given = [drafter for drafter, knobs in _KNOBS_OF_DRAFTER.items() if getattr(self, knobs[0])]
         if self.policy == "fixed":
             return given or ["suffix"]
-        drafters = ["lookup", "suffix", *given]
         if self.policy != "informed":
-            return ["none", *drafters]
-        short = range(1, _RELEASED_GAMMA + 1)
-        return ["none", *(f"{d}:{n}" for d in drafters for n in (short if d in ("model", "eagle") else _FREE_LENGTHS))]
+            return ["none", "lookup", "suffix", *given]
+        free = [f"{name}:{length}" for name in ("suffix", *given) if name not in _NETWORKS for length in _FREE_LENGTHS]
+        return ["none", *free, *(f"{name}:1-{_RELEASED_GAMMA}" for name in given if name in _NETWORKS)]
 
     def validate(self, workload: Workload, model: ModelFacts | None, others: tuple[Method, ...]) -> None:
         require_choice("banditspec.policy", self.policy, _POLICIES)

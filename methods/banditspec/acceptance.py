@@ -9,7 +9,7 @@ from methods.banditspec.indexes import Guess
 
 _MATCH_CLASSES = (1, 2, 3, 5, 8, 15)
 _PRIOR_WEIGHT = 4.0  # observations
-_SHARED_WEIGHT = 8.0  # what all requests have shown counts as this many of the row's own observations
+_SHARED_WEIGHT = 16.0  # what all requests have shown counts as this many of the row's own observations
 _OPTIMISM = 0.3
 
 
@@ -40,7 +40,7 @@ class GuessRates:
         own, chances = self._rows[row], []
         for guess in guesses:
             kind = _kind(guess)
-            shared = self._shared.rate(kind, guess.matched / (guess.matched + 2), _PRIOR_WEIGHT)
+            shared = self._shared.rate(kind, _prior(guess), _PRIOR_WEIGHT)
             chances.append(own.rate(kind, shared, _SHARED_WEIGHT))
         return chances
 
@@ -55,6 +55,12 @@ class GuessRates:
 
 def _kind(guess: Guess) -> Hashable:
     return bisect_left(_MATCH_CLASSES, guess.matched), guess.votes > 1, guess.rivals
+
+
+def _prior(guess: Guess) -> float:
+    """Before anything is learnt: a long or repeated match is a good sign, and a disputed one a bad sign."""
+    strength = guess.matched + 3 * (guess.votes > 1)
+    return 0.2 if guess.rivals else strength / (strength + 2)
 
 
 class DepthRates:

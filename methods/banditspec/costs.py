@@ -7,8 +7,8 @@ import numpy as np
 # Tokens in a pass: 1, 2, 3, 4, 6, 8, 12, 16 and so on.
 _KNOTS = np.log2(sorted({1, *(base << shift for base in (2, 3) for shift in range(13))}))
 _PRIOR_SLOPE = 0.1  # in log seconds for each doubling of the tokens
-_SLOPE_SPREAD = 0.15  # shared by neighbouring sizes
-_KINK_SPREAD = 0.15  # a size's own
+_SLOPE_SPREAD = 0.25  # shared by neighbouring sizes
+_KINK_SPREAD = 0.1  # a size's own
 _SLOPE_DRIFT = 0.03  # from batch to batch
 _LEVEL_DRIFT = 0.02  # from round to round
 _LEVEL_JUMP = 1.0  # from batch to batch, whose contexts differ in length

@@ -90,7 +90,7 @@ class Informed(Policy):
         return prospects
 
     def _plans(self, drafted: np.ndarray, gains: np.ndarray) -> np.ndarray:
-        """[plans, rows] of arms: each arm for all rows, then mixes of the free arms. A network drafts for all or none."""
+        """[plans, rows] of arms: each arm for all rows, then mixes of the free arms. A network serves all or none."""
         plans = np.arange(len(self._arms))[:, None].repeat(len(gains), axis=1)
         mixable = np.flatnonzero([arm.drafter not in self._paid for arm in self._arms])
         if len(gains) == 1 or not len(mixable):
