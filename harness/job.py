@@ -16,7 +16,7 @@ from harness.records import SampleRecord
 from harness.shelf import ModelShelf
 
 if TYPE_CHECKING:
-    from harness.engine import Batch, Engine, ModelSource, Request, Row, Runtime
+    from harness.engine import Batch, Engine, ModelSource, Prompter, Request, Row, Runtime
 
 __all__ = ["Job", "ModelShelf"]
 
@@ -51,12 +51,16 @@ class Job:
         self.figures.update(loaded.figures)
         return loaded.samples
 
+    @cached_property
+    def prompter(self) -> "Prompter":
+        from harness.engine import Prompter
+
+        return Prompter(self.source, self.point.workload)
+
     @property
     def requests(self) -> "Iterator[Request]":
         """Tokenised as they are needed, so that memory does not grow with the data set."""
-        from harness.engine import Prompter
-
-        return map(Prompter(self.source, self.point.workload).request, self.samples)
+        return map(self.prompter.request, self.samples)
 
     @property
     def total(self) -> int:
@@ -123,11 +127,9 @@ class Job:
         return ModelShelf(self._shelf.spread).engine(baseline)[0]
 
     def _batches(self, skipped: int = 0) -> "Iterator[list[Request]]":
-        from harness.engine import Prompter
-
-        prompter, size = Prompter(self.source, self.point.workload), self.point.workload.batch_size
+        size = self.point.workload.batch_size
         for start in range(skipped, len(self.samples), size):
-            yield [prompter.request(sample) for sample in self.samples[start : start + size]]
+            yield [self.prompter.request(sample) for sample in self.samples[start : start + size]]
 
     def _warm_up(self, engine: "Engine", runtimes: "Sequence[Runtime]") -> None:
         """The first batch, with long prompts cut short, so that first-call costs fall outside the times."""
@@ -170,7 +172,6 @@ class Job:
             for row in batch.rows:
                 if (kl := mean_kl(batch, row, workload.prefill_chunk)) is not None:
                     row.figures["kl"] = kl
-        self.engine.device.release()  # the plain cache must not count in the next batch's peak
 
     def _record(self, batch: "Batch", row: "Row", repeat: int) -> SampleRecord:
         sample, text = row.request.sample, row.text
@@ -226,6 +227,9 @@ class _LazyTokenizer:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._job.source.tokenizer, name)
+
+    def render_chat(self, turns: Sequence[tuple[str, str]], add_generation_prompt: bool = True) -> str:
+        return self._job.prompter.render_chat(turns, add_generation_prompt)
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         return self._job.source.tokenizer(*arguments, **options)

@@ -57,7 +57,7 @@ def _resolve(model_id: str, revision: str | None) -> tuple[str, dict[str, Any]]:
     folder = Path(model_id).expanduser()
     if folder.is_dir():
         require((folder / "config.json").is_file(), f"model folder {model_id} has no config.json")
-        return _folder_fingerprint(folder), _read_config(folder / "config.json")
+        return folder_fingerprint(folder), _read_config(folder / "config.json")
     require(not model_id.startswith(("/", ".", "~")), f"model folder {model_id} does not exist")
     found = _hub_config(model_id, revision)
     if isinstance(found, str):
@@ -83,7 +83,7 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not a JSON object: {error}") from error
 
 
-def _folder_fingerprint(folder: Path) -> str:
+def folder_fingerprint(folder: Path) -> str:
     """Small files count by content; weights, too large to read at every plan, by size and time."""
     files = {}
     for path in folder.iterdir():

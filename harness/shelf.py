@@ -10,6 +10,8 @@ from harness.point import Point
 if TYPE_CHECKING:
     from harness.engine import Engine, ModelLoader, ModelSource
 
+_FEWEST_COMPILED_TOKENS = 16  # so that drafts are verified by compiled code too
+
 
 class ModelShelf:
     """Holds one model at a time. With `spread`, a model spans all visible GPUs."""
@@ -51,6 +53,8 @@ class ModelShelf:
             began = time.perf_counter()
             self._engine = Engine(source, device, _loader(point))
             self._load_s = time.perf_counter() - began
+        if point.workload.compile:
+            self._engine.compile(max(point.workload.batch_size, _FEWEST_COMPILED_TOKENS))
         return self._engine, self._load_s
 
 

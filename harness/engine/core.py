@@ -10,11 +10,13 @@ import torch
 from harness.digest import digest
 from harness.engine import attention, wiring
 from harness.engine.attention_math import Scoring
+from harness.engine.compiled import CompiledDecoder
 from harness.engine.device import Device
 from harness.engine.experts import Routing, expert_layers
 from harness.engine.kv import KVBlock, KVStore
 from harness.engine.linear import prepack_linears
 from harness.engine.loading import ModelSource
+from harness.engine.norms import fuse_norms
 from harness.engine.passes import Feed, Pass, Selection, Stage
 from harness.engine.seams import ExpertSource, ModelLoader, Runtime
 from harness.errors import require
@@ -36,8 +38,11 @@ class Engine:
         self.runtimes: Sequence[Runtime] = ()
         self._expert_source: ExpertSource | None = None
         self._current: Pass | None = None
+        self._hidden: list[torch.Tensor] = []
         self._probed: dict[int, tuple[torch.Tensor, ...]] = {}
+        self._compiled: CompiledDecoder | None = None
         prepack_linears(self.model)
+        fuse_norms(self.model)
         self._arguments = wiring.connect(self.model, self._attend, self._mix_experts)
         self.model.base_model.register_forward_hook(self._keep_hidden)
         self._probe()
@@ -95,7 +100,10 @@ class Engine:
             runtime.before_pass(current)
         self._current = current
         try:
-            current.logits = self._run(packed[:1], packed[1:], wanted)[0]
+            if stage == "decode" and logits == "all" and self._compiled and self._compiled.covers(len(tokens)):
+                current.logits, current.hidden = self._compiled(packed)
+            else:
+                current.logits, current.hidden = self._run(packed[:1], packed[1:], wanted)
         finally:
             self._current = None
         for runtime in self.runtimes:
@@ -109,9 +117,22 @@ class Engine:
         self.forward(store, [Feed(0, tokens, positions)], stage)
         return store.export(0)
 
-    def _run(self, tokens: torch.Tensor, positions: torch.Tensor, wanted: int | torch.Tensor) -> torch.Tensor:
+    def compile(self, most_tokens: int) -> None:
+        """Compiles decode passes of up to this many tokens. All of the work is done here, none in a timed pass."""
+        if self._compiled is None:
+            self._compiled = CompiledDecoder(self._run, self._attend, self._mix_experts, self.device)
+            wiring.connect(self.model, self._compiled.attend, self._compiled.mix_experts)
+            self.encode([0])  # shows the decoder each layer's scoring
+        for count in range(1, most_tokens + 1):
+            for _ in range(self._compiled.admit(count)):
+                self.forward(self.new_store([count]), [Feed(0, [0] * count)], "decode", "all")
+
+    def _run(
+        self, tokens: torch.Tensor, positions: torch.Tensor, wanted: int | torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The logits and the final hidden states."""
         output = self.model(tokens, position_ids=positions, use_cache=False, logits_to_keep=wanted, **self._arguments)
-        return output.logits
+        return output.logits[0], self._hidden.pop()
 
     @torch.inference_mode()
     def _probe(self) -> None:
@@ -148,5 +169,4 @@ class Engine:
         return routing.mixed()
 
     def _keep_hidden(self, _module: torch.nn.Module, _arguments: object, output: Sequence[torch.Tensor]) -> None:
-        if self._current is not None:
-            self._current.hidden = output[0][0]
+        self._hidden.append(output[0][0])

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import platform
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,8 @@ import torch
 from harness.errors import require
 
 _MEMORY_POLL_S = 0.02
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Fence:
@@ -67,6 +70,10 @@ class Device:
         count = 0 if kind == "cpu" else torch.cuda.device_count() if spread else 1
         self.gpus = [torch.device("cuda", index) for index in range(count)]
         self.torch = self.gpus[0] if self.gpus else torch.device("cpu")
+        if _GLIBC and not self.gpus:
+            # Otherwise each layer's activations go back to the system, and are faulted in again by the next.
+            _GLIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+            _GLIBC.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
     def now(self) -> float:
         """Seconds, once computation has caught up. Copy lanes run on: waiting for them would undo their overlap."""
@@ -90,8 +97,11 @@ class Device:
         gc.collect()
         if self.gpus:
             torch.cuda.empty_cache()
-        if psutil.LINUX and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-            libc.malloc_trim(0)
+        self.trim_heap()
+
+    def trim_heap(self) -> None:
+        if _GLIBC and not self.gpus:
+            _GLIBC.malloc_trim(0)
 
     @contextmanager
     def peak_memory(self) -> Iterator[Peak]:

@@ -1,11 +1,17 @@
 """Linear layers through oneDNN on a CPU: with prepacked weights, a few rows cost no more than one."""
 
+from itertools import count
+from typing import Any
+from weakref import WeakValueDictionary
+
 import torch
 import torch.nn.functional as F
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 _TYPICAL_ROWS = 4
+_SIBLING_NAMES = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 _ROUTER_NAMES = {"gate", "router"}  # models read these layers' weights directly
+_numbers = count()  # not addresses: equal numbers in every process let the compiler reuse its cache
 
 
 def _suits_onednn(weight: torch.Tensor) -> bool:
@@ -22,13 +28,17 @@ def plain_linear(states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor 
 
 
 class PackedLinear(torch.nn.Module):
-    """Stands in for a Linear. No gradient flows through it."""
+    """Stands in for one Linear, or for several side by side. No gradient flows through it."""
 
-    def __init__(self, linear: torch.nn.Linear) -> None:
+    def __init__(self, *linears: torch.nn.Linear) -> None:
         super().__init__()
-        self.in_features, self.out_features = linear.in_features, linear.out_features
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), _TYPICAL_ROWS)
-        self.bias = None if linear.bias is None else linear.bias.detach()
+        self.widths = [linear.out_features for linear in linears]
+        self.in_features, self.out_features = linears[0].in_features, sum(self.widths)
+        weight = torch.cat([linear.weight for linear in linears]) if len(linears) > 1 else linears[0].weight
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS)
+        self.bias = None if linears[0].bias is None else torch.cat([linear.bias.detach() for linear in linears])
+        self._number = next(_numbers)
+        _packed_linears[self._number] = self
 
     @property
     def weight(self) -> torch.Tensor:
@@ -36,15 +46,72 @@ class PackedLinear(torch.nn.Module):
         return self.packed.to_dense()
 
     def forward(self, states: torch.Tensor) -> torch.Tensor:
+        if torch.compiler.is_compiling():
+            return _opaque_linear(states, self._number, self.out_features)
         return _onednn_linear(states, self.packed, self.bias)
 
 
+# The compiler cannot trace a packed tensor, so it sees an operator that finds the layer by number.
+_packed_linears: WeakValueDictionary[int, PackedLinear] = WeakValueDictionary()
+
+
+@torch.library.custom_op("harness::packed_linear", mutates_args=())
+def _opaque_linear(states: torch.Tensor, number: int, width: int) -> torch.Tensor:
+    return _packed_linears[number].forward(states)
+
+
+@_opaque_linear.register_fake
+def _(states: torch.Tensor, number: int, width: int) -> torch.Tensor:
+    return states.new_empty(*states.shape[:-1], width)
+
+
+class _Siblings:
+    """Linears that read the same input, computed by one call when the first of them is asked."""
+
+    def __init__(self, packed: PackedLinear) -> None:
+        self.packed = packed
+        self._input: torch.Tensor | None = None
+        self._unclaimed: dict[int, torch.Tensor] = {}
+
+    def output(self, index: int, states: torch.Tensor) -> torch.Tensor:
+        if states is not self._input or index not in self._unclaimed:
+            self._input = states
+            self._unclaimed = dict(enumerate(self.packed.forward(states).split_with_sizes(self.packed.widths, -1)))
+        output = self._unclaimed.pop(index)
+        if not self._unclaimed:
+            self._input = None
+        return output
+
+
+class SiblingLinear(torch.nn.Module):
+    def __init__(self, siblings: _Siblings, index: int) -> None:
+        super().__init__()
+        self._siblings, self._index = siblings, index
+
+    @property
+    def weight(self) -> torch.Tensor:
+        """An unpacked copy."""
+        return self._siblings.packed.weight.split_with_sizes(self._siblings.packed.widths)[self._index]
+
+    def forward(self, states: torch.Tensor) -> torch.Tensor:
+        return self._siblings.output(self._index, states)
+
+
 def prepack_linears(model: torch.nn.Module) -> None:
-    """Replaces the float32 linear layers that are on the CPU, one by one, so that none is held twice for long."""
-    for name in [name for name, module in model.named_modules() if _can_prepack(name, module)]:
-        linear = model.get_submodule(name)
-        assert isinstance(linear, torch.nn.Linear)
-        model.set_submodule(name, PackedLinear(linear))
+    """Replaces the float32 linear layers that are on the CPU, parent by parent, so that few are held twice."""
+    parents = [(path, module) for path, module in model.named_modules() if not isinstance(module, torch.nn.Linear)]
+    for path, parent in parents:
+        if _ROUTER_NAMES & set(path.split(".")):
+            continue
+        linears: dict[str, Any] = {name: child for name, child in parent.named_children() if _can_prepack(name, child)}
+        for names in _SIBLING_NAMES:
+            group = [linears[name] for name in names if name in linears]
+            if len(group) == len(names) and len({(each.in_features, each.bias is None) for each in group}) == 1:
+                siblings = _Siblings(PackedLinear(*(linears.pop(name) for name in names)))
+                for index, name in enumerate(names):
+                    setattr(parent, name, SiblingLinear(siblings, index))
+        for name, linear in linears.items():
+            setattr(parent, name, PackedLinear(linear))
 
 
 def _can_prepack(name: str, module: torch.nn.Module) -> bool:
@@ -53,6 +120,6 @@ def _can_prepack(name: str, module: torch.nn.Module) -> bool:
         # A subclass may compute something else; Falcon's does not.
         and type(module).__name__ in ("Linear", "FalconLinear")
         and _suits_onednn(module.weight)
-        and not _ROUTER_NAMES & set(name.split("."))
+        and name not in _ROUTER_NAMES
         and not hasattr(module, "_hf_hook")  # accelerate moves this layer's weights itself
     )

@@ -10,14 +10,16 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from huggingface_hub import snapshot_download
+from huggingface_hub import HfApi, snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
-from transformers.utils import logging
+from transformers.utils import cached_file, logging
 
 from harness.digest import derived_seed
 from harness.engine.device import Device
 from harness.errors import UserError, require
 from harness.models import ModelConfig
+
+_CHECKPOINT_NAMES = ("model.safetensors", "model.safetensors.index.json")
 
 
 class ModelSource:
@@ -61,7 +63,7 @@ class ModelSource:
             return Path(self._location)
         with self._explained("weights"):
             patterns = ["model*.safetensors", "model.safetensors.index.json"]
-            return Path(snapshot_download(self._location, revision=self._revision, allow_patterns=patterns))
+            return Path(snapshot_download(self._location, revision=self._weights_revision, allow_patterns=patterns))
 
     def load(self, device: Device) -> PreTrainedModel:
         """The whole model, resident."""
@@ -71,15 +73,10 @@ class ModelSource:
         return self.from_pretrained(device_map="auto" if len(device.gpus) > 1 else {"": device.torch})
 
     def from_pretrained(self, **options: Any) -> PreTrainedModel:
+        options |= {"config": deepcopy(self.config), "dtype": self.dtype, "output_loading_info": True}
         with self._explained("weights"):
             model, report = AutoModelForCausalLM.from_pretrained(
-                self._location,
-                config=deepcopy(self.config),
-                dtype=self.dtype,
-                use_safetensors=True,
-                output_loading_info=True,
-                **self._options,
-                **options,
+                self._location, use_safetensors=True, **self._options | {"revision": self._weights_revision}, **options
             )
         # transformers would fill them at random and carry on.
         missing = sorted(report["missing_keys"])
@@ -120,6 +117,22 @@ class ModelSource:
         generator = torch.Generator().manual_seed(derived_seed(name))
         spread = getattr(self.config, "initializer_range", None) or 0.02
         return torch.empty(tuple(shape)).normal_(std=spread, generator=generator).to(self.dtype)
+
+    @cached_property
+    def _weights_revision(self) -> str | None:
+        """We read no pickle. For a repository that has nothing else, the hub keeps a conversion in a pull request."""
+        if self._is_local:
+            return None
+        listing = {"revision": self._revision, "_raise_exceptions_for_missing_entries": False}
+        if any(cached_file(self._location, name, **listing) for name in _CHECKPOINT_NAMES):
+            return self._revision
+        hub = HfApi()
+        pinned = hub.model_info(self._location, revision=self._revision).sha
+        for request in hub.get_repo_discussions(self._location, author="SFconvertbot", discussion_type="pull_request"):
+            converted, parent, *_ = hub.list_repo_commits(self._location, revision=request.git_reference)
+            if parent.commit_id == pinned:
+                return converted.commit_id
+        raise OSError("it has no safetensors weights: convert them, and give the folder as model.id")
 
     @property
     def _options(self) -> dict[str, Any]:

@@ -43,6 +43,7 @@ def generate(
             runtime.prepare(batch)
         batch.prepare_s = engine.device.now() - began
 
+        engine.device.trim_heap()  # so that no earlier work counts in the peak, or spares this batch its page faults
         with engine.device.peak_memory() as peak:
             batch.start_clock()
             if context is not None:

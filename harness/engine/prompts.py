@@ -1,5 +1,6 @@
 """Turns a sample into token ids: middle truncation, the chat template, and where the reusable context ends."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
@@ -13,6 +14,7 @@ from harness.errors import UserError, require
 from harness.point import Workload
 
 _QUESTION_MARK = "\ue000"  # a private-use character, which stands in for the question to find where it starts
+_TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _TEMPLATE_ALLOWANCE = 8  # decoding the halves and encoding them again can add a few tokens
 
 
@@ -70,7 +72,7 @@ class Prompter:
             [{"role": role, "content": text} for role, text in turns],
             add_generation_prompt=add_generation_prompt,
             tokenize=False,
-            strftime_now=today.strftime,
+            chat_template=_TODAY.sub(lambda call: repr(today.strftime(call[2])), self._tokenizer.get_chat_template()),
         )
 
     def _prompt_limit(self, sample: Sample, max_new_tokens: int) -> int | None:

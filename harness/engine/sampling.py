@@ -43,10 +43,11 @@ def accept_sampled(draft: Draft, target: torch.Tensor, random: Random) -> list[i
     for index, token in enumerate(draft.tokens):
         wanted = target[index]
         if draft.probabilities is None:
-            offered = torch.zeros_like(wanted)
-            offered[token] = 1
-        else:
-            offered = draft.probabilities[index].to(wanted)
+            # The same rule for a draft chosen outright, with the very draws of plain decoding: equal tokens too.
+            if (own := Sampling.draw(wanted, random)) != token:
+                return [*draft.tokens[:index], own]
+            continue
+        offered = draft.probabilities[index].to(wanted)
         if random.random() * float(offered[token]) >= float(wanted[token]):
             shortfall = (wanted - offered).clamp_(min=0)
             # Rounding alone can reject a draft from an equal distribution, and then nothing falls short.

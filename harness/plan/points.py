@@ -17,7 +17,7 @@ from harness.data.hub import DatasetUnreachable
 from harness.digest import digest, file_digest
 from harness.errors import UserError, require, require_choice
 from harness.method import Method
-from harness.models import ModelConfig, ModelFacts, ModelUnreachable, _folder_fingerprint, resolve_model
+from harness.models import ModelConfig, ModelFacts, ModelUnreachable, folder_fingerprint, resolve_model
 from harness.plan import keys
 from harness.plan.compose import Config
 from harness.plan.devices import Site
@@ -101,7 +101,7 @@ class Resolver:
         if (folder := Path(model.id).expanduser()).is_dir():
             identity["id"] = str(folder.resolve())
         if model.tokenizer and (folder := Path(model.tokenizer).expanduser()).is_dir():
-            identity["tokenizer"] = _folder_fingerprint(folder)
+            identity["tokenizer"] = folder_fingerprint(folder)
         elif model.tokenizer:
             require(
                 not model.tokenizer.startswith(("/", ".", "~")), f"tokenizer folder {model.tokenizer} does not exist"

@@ -1,17 +1,14 @@
 """Tiny random-weight models of each family, saved as a user's model folder would be."""
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM
 
-END = 257
-VOCABULARY = 260
-CHAT_TEMPLATE = (
-    "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
-)
+from harness.engine.synthetic import BYTE_VOCABULARY, byte_tokenizer
+
+END = BYTE_VOCABULARY["eos_token_id"]
+VOCABULARY = BYTE_VOCABULARY["vocab_size"]
 # Wide weights make attention, and so the output, depend on the context.
-_COMMON = dict(vocab_size=VOCABULARY, initializer_range=0.2, bos_token_id=256, eos_token_id=END, pad_token_id=258)
+_COMMON = BYTE_VOCABULARY | dict(initializer_range=0.2)
 _LLAMA = dict(
     hidden_size=32,
     intermediate_size=48,
@@ -52,22 +49,6 @@ FAMILIES = {
     ),
 }
 MOE_FAMILIES = ("mixtral", "granitemoe", "gpt_oss", "qwen2_moe", "qwen3_moe", "olmoe", "deepseek_v2")
-
-
-def byte_tokenizer():
-    """One token a byte."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    backend = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.decoder = decoders.ByteLevel()
-    backend.add_special_tokens(["<|start|>", "<|end|>", "<|pad|>", "<|endoftext|>"])
-    return PreTrainedTokenizerFast(
-        tokenizer_object=backend,
-        bos_token="<|start|>",
-        eos_token="<|end|>",
-        pad_token="<|pad|>",
-        chat_template=CHAT_TEMPLATE,
-    )
 
 
 def save_tiny_model(folder, family, seed=0, **overrides):

@@ -1,0 +1,115 @@
+"""The baseline against transformers.generate: same dtype, threads and tokens."""
+
+import time
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.comparison import Comparison, alternate
+from harness.data.base import Sample
+from harness.data.rows import read_rows
+from harness.engine import Device, Engine, ModelSource, Prompter, Request, generate
+from harness.models import ModelConfig
+from harness.point import Workload
+
+_SHORT, _LONG = 128, 4096
+_NEW_TOKENS = 24
+# For each model: the prompt's length and the target for decoding.
+_CASES = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": [(_SHORT, 1.4), (_LONG, 1.8)],
+    "HuggingFaceTB/SmolLM2-360M-Instruct": [(_SHORT, 1.4), (_LONG, 1.8)],
+    "ibm-granite/granite-3.1-1b-a400m-instruct": [(_SHORT, 1.3)],
+}
+
+
+def run(data: Path) -> Iterator[Comparison]:
+    report = next(iter(read_rows(data / "longbench" / "gov_report.jsonl", ["context"]))).text("context")
+    sample = Sample("report", "\n\nSummarise this report.", report)
+    bandwidth = _read_bandwidth()
+    yield Comparison("memory read bandwidth", "GB/s", bandwidth / 1e9)
+    for model_id, cases in _CASES.items():
+        source = ModelSource(ModelConfig(model_id))
+        engine, stock = Engine(source, Device()), source.load(Device())
+        for length, target in cases:
+            prompt = Prompter(source, Workload(max_prompt_tokens=length)).request(sample).prompt[-length:]
+            name = f"{model_id.split('/')[1]}, {length} tokens"
+            times = against_generate(engine, stock, prompt, rounds=3 if length == _SHORT else 1)
+            yield from comparisons(name, times, target)
+            floor_ms = _bytes_read_per_token(engine, stock, length) / bandwidth * 1e3
+            yield Comparison(f"{name}, decode", "ms", times["ours"]["decode"], "the bandwidth floor", floor_ms)
+        del engine, stock
+
+
+def against_generate(engine: Engine, stock: Any, prompt: Sequence[int], rounds: int) -> dict[str, dict[str, float]]:
+    """Milliseconds to the first token, and for each later one. In float32 the two must give the same tokens."""
+    outputs: set[tuple[int, ...]] = set()
+    arms = {"ours": partial(time_engine, engine), "stock": partial(_time_generate, stock, engine.device)}
+    for arm in arms.values():
+        arm(prompt[:_SHORT], set())
+    times = alternate({name: partial(arm, prompt, outputs) for name, arm in arms.items()}, rounds)
+    if len(outputs) > 1 and engine.dtype == torch.float32:
+        raise AssertionError("the engine and transformers.generate gave different tokens")
+    return times
+
+
+def comparisons(name: str, times: dict[str, dict[str, float]], decode_target: float | None) -> Iterator[Comparison]:
+    for stage, target in (("prefill", 1.0), ("decode", decode_target)):
+        ours, stock = times["ours"][stage], times["stock"][stage]
+        yield Comparison(f"{name}, {stage}", "ms", ours, "transformers.generate", stock, target=target)
+
+
+def time_engine(engine: Engine, prompt: Sequence[int], outputs: set[tuple[int, ...]]) -> dict[str, float]:
+    (row,) = generate(engine, [Request(prompt, _NEW_TOKENS)]).rows
+    outputs.add(tuple(row.output))
+    return _stages(row.first_token_s, row.last_token_s)
+
+
+def _time_generate(
+    model: Any, device: Device, prompt: Sequence[int], outputs: set[tuple[int, ...]]
+) -> dict[str, float]:
+    ids = torch.tensor([prompt], device=device.torch)
+    clock = _TokenClock(device)
+    options = {"max_new_tokens": _NEW_TOKENS, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+    output = model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, **options)
+    outputs.add(tuple(output[0, len(prompt) :].tolist()))
+    began, first, *_, last = clock.times
+    return _stages(first - began, last - began)
+
+
+def _stages(first_s: float, last_s: float) -> dict[str, float]:
+    return {"prefill": first_s * 1e3, "decode": (last_s - first_s) * 1e3 / (_NEW_TOKENS - 1)}
+
+
+class _TokenClock:
+    """A streamer. transformers hands it the prompt, then each token."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.times: list[float] = []
+
+    def put(self, _tokens: torch.Tensor) -> None:
+        self.times.append(self._device.now())
+
+    def end(self) -> None:
+        pass
+
+
+def _read_bandwidth() -> float:
+    """Bytes a second: the best of five sums over a gigabyte, read as several streams at once."""
+    block = torch.ones(8, 1 << 25)
+    seconds = []
+    for read in (block.sum, partial(torch.mv, block.view(-1, 4096), torch.ones(4096))) * 5:
+        began = time.perf_counter()
+        read()
+        seconds.append(time.perf_counter() - began)
+    return block.nbytes / min(seconds)
+
+
+def _bytes_read_per_token(engine: Engine, stock: Any, length: int) -> float:
+    """The weights that a token uses, and its KV. These models tie their embedding to their output layer."""
+    used_share = engine.config.num_experts_per_tok / engine.expert_layers[0].count if engine.expert_layers else 0
+    weights = sum(weight.nbytes * (used_share if weight.dim() == 3 else 1) for weight in stock.parameters())
+    return weights + length * engine.layers * engine.kv_heads * (engine.key_size + engine.value_size) * 4

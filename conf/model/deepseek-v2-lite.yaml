@@ -1,0 +1,1 @@
+id: deepseek-ai/DeepSeek-V2-Lite-Chat

@@ -1,0 +1,1 @@
+id: mistralai/Mistral-7B-Instruct-v0.2

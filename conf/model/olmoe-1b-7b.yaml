@@ -1,0 +1,1 @@
+id: allenai/OLMoE-1B-7B-0924-Instruct

@@ -1,0 +1,1 @@
+id: Qwen/Qwen1.5-MoE-A2.7B-Chat

@@ -1,0 +1,1 @@
+id: Qwen/Qwen2-7B-Instruct

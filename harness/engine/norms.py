@@ -1,0 +1,50 @@
+"""RMS norms in fewer operations: in decoding, a norm costs its calls and not its arithmetic."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+
+class FusedNorm(torch.nn.Module):
+    def __init__(self, weight: torch.nn.Parameter, epsilon: float) -> None:
+        super().__init__()
+        self.weight = weight
+        self.variance_epsilon = epsilon
+        self._epsilon = torch.tensor(epsilon)
+        self._shape = tuple(weight.shape)
+
+    def forward(self, states: torch.Tensor) -> torch.Tensor:
+        if states.is_cuda or states.dtype != torch.float32:
+            return F.rms_norm(states, self._shape, self.weight, self.variance_epsilon)
+        # On a CPU, rms_norm is the six operations that it would replace.
+        length = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
+        scale = torch.addcmul(self._epsilon, length, length, value=1 / self._shape[0]).rsqrt_()
+        return (states * scale).mul_(self.weight)
+
+
+@torch.no_grad()
+def fuse_norms(model: Any) -> None:
+    """Replaces each norm that is seen to compute the same: families differ, whatever their classes are called."""
+    generator = torch.Generator().manual_seed(0)
+    for name, module in list(model.named_modules()):
+        if not _is_candidate(module):
+            continue
+        weight, epsilon = module.weight, module.variance_epsilon
+        fused = FusedNorm(weight, epsilon)
+        # One row is small enough for epsilon to matter.
+        states = (torch.randn(2, len(weight), generator=generator) * torch.tensor([[1], [epsilon**0.5]])).to(weight)
+        tolerance = 8 * torch.finfo(weight.dtype).eps
+        stock = module(states)
+        if stock.dtype == weight.dtype and torch.allclose(fused(states), stock, rtol=tolerance, atol=0):
+            model.set_submodule(name, fused)
+
+
+def _is_candidate(module: Any) -> bool:
+    return (
+        type(module).__name__.endswith("RMSNorm")
+        and hasattr(module, "variance_epsilon")
+        and getattr(module, "weight", None) is not None
+        and module.weight.dim() == 1
+        and not hasattr(module, "_hf_hook")  # accelerate moves this layer's weights itself
+    )

@@ -1,0 +1,99 @@
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from harness.data.base import Sample
+from harness.engine import Keeper, Runtime
+from harness.job import ModelShelf
+from harness.method import Method, Seam
+from tests.support.running import make_job, run_point, stock_model
+
+SAMPLES = [Sample(f"s{index}", f"Question {index}?", "Some context. " * index, max_new_tokens=6) for index in range(5)]
+
+
+class Hoarder(Runtime):
+    def before_pass(self, current):
+        self.held = getattr(self, "held", None) or [torch.ones(50_000_000)]
+
+    def close(self):
+        self.held = None
+
+
+@dataclass
+class Hoarding(Method):
+    name = "hoarding"
+    carries_state = True
+
+    def start(self, job):
+        return Hoarder()
+
+
+class LastEight(Keeper):
+    def keep(self, view):
+        heads, count, _ = view.keys.shape
+        return torch.arange(count - 8, count).expand(heads, -1)
+
+
+@dataclass
+class Forgetting(Method):
+    name = "forgetting"
+    seams = frozenset({Seam.KEEP})
+
+    def start(self, job):
+        return LastEight()
+
+
+def test_a_resumed_point_gives_the_rest_of_an_uninterrupted_one(tiny_model):
+    def rest(start):
+        job = make_job(tiny_model(), SAMPLES, batch_size=2, repeats=2, temperature=1.0)
+        return [(record.sample_id, record.repeat, record.output_ids) for b in job.records(start) for record in b]
+
+    whole = rest(0)
+    assert len(whole) == 10
+    assert [rest(start) for start in (2, 5, 9, 10)] == [whole[2:], whole[5:], whole[9:], []]
+
+
+def test_a_point_restarts_at_a_batch_or_with_state_at_a_repeat(tiny_model):
+    plain, stateful = (make_job(tiny_model(), SAMPLES, m, batch_size=2, repeats=2) for m in ((), [Hoarding()]))
+    assert [plain.restart_index(done) for done in range(11)] == [0, 0, 2, 2, 4, 5, 5, 7, 7, 9, 10]
+    assert [stateful.restart_index(done) for done in range(11)] == [0] * 5 + [5] * 5 + [10]
+
+
+def test_a_peak_does_not_leak_into_the_next_point(tiny_model):
+    shelf = ModelShelf()
+    before, hoarding, after = (
+        run_point(tiny_model(), SAMPLES[:1], methods, shelf=shelf)[0].peak_memory_bytes
+        for methods in ((), [Hoarding()], ())
+    )
+    assert hoarding - before == pytest.approx(200e6, rel=0.2)
+    assert after - before < 40e6
+
+
+def test_a_single_token_has_no_time_per_token(tiny_model):
+    (record,) = run_point(tiny_model(), SAMPLES[:1], max_new_tokens=1)
+    assert (record.new_tokens, record.tpot_ms, record.active) == (1, None, None)
+    assert record.ttft_ms > 0
+
+
+def test_interleaving_times_the_baseline_beside_every_sample(tiny_model):
+    baseline = run_point(tiny_model(), SAMPLES, batch_size=2)
+    records = run_point(tiny_model(), SAMPLES, [Forgetting()], batch_size=2, interleave=True)
+    assert [record.paired["new_tokens"] for record in records] == [record.new_tokens for record in baseline]
+    assert all(record.paired["ttft_ms"] not in (0, record.ttft_ms) for record in records)
+
+
+def test_kl_equals_that_of_stock_decoding_under_a_mask(tiny_model):
+    job = make_job(tiny_model(), SAMPLES[3:4], [Forgetting()], ignore_eos=True)
+    ((record,),) = job.records()
+    prompt = next(job.requests).prompt
+    tokens = torch.tensor([prompt + record.output_ids[:-1]])
+    mask = torch.full((tokens.shape[1],) * 2, -torch.inf).triu(1)
+    mask[len(prompt) :, : len(prompt) - 8] = -torch.inf
+    stock = stock_model(tiny_model())
+    with torch.no_grad():
+        exact = stock(tokens).logits[0, len(prompt) :].log_softmax(-1)
+        altered = stock(tokens, attention_mask=mask[None, None]).logits[0, len(prompt) :].log_softmax(-1)
+    expected = float((exact.exp() * (exact - altered)).sum(-1).mean())
+    assert expected > 0.01
+    assert record.figures["kl"] == pytest.approx(expected, rel=1e-3)
