@@ -49,7 +49,7 @@ class Row:
         request, start = self.request, len(self.output)
         for token in tokens:
             self.output.append(token)
-            if token in request.end_ids:
+            if token in request.end_ids and (token != request.newline_id or self.text.strip()):
                 self.finish_reason = "eos"
             elif request.stop and len(self.output) >= request.min_new_tokens and self._decode()[1]:
                 self.finish_reason = "stop"

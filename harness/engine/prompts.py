@@ -29,6 +29,7 @@ class Request:
     seed: int = 0
     truncated: bool = False
     sample: Sample | None = None
+    newline_id: int | None = None  # one of `end_ids`, which ends no output that is still only whitespace
 
 
 class Prompter:
@@ -48,9 +49,10 @@ class Prompter:
         else:
             prompt, context_length, truncated = list(sample.token_ids), 0, False
         require(prompt, f"sample {sample.id} has an empty prompt")
-        end_ids = self._source.end_ids
+        end_ids, newline_id = self._source.end_ids, None
         if sample.stop_at_newline_token:
-            end_ids |= {self._tokenizer.encode("\n", add_special_tokens=False)[-1]}
+            newline_id = self._tokenizer.encode("\n", add_special_tokens=False)[-1]
+            end_ids |= {newline_id}
         return Request(
             prompt,
             max_new_tokens,
@@ -61,6 +63,7 @@ class Prompter:
             derived_seed(workload.seed, sample.id),
             truncated,
             sample,
+            newline_id,
         )
 
     def render_chat(self, turns: Sequence[tuple[str, str]], add_generation_prompt: bool = True) -> str:

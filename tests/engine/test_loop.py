@@ -34,6 +34,14 @@ def test_stop_text_never_empties_an_output(engine_for, produced, text, reason):
     assert (row.text, row.finish_reason) == (text, reason)
 
 
+def test_the_newline_token_never_empties_an_output(engine_for):
+    tokenizer = engine_for().source.tokenizer
+    (newline,) = tokenizer.encode("\n")
+    row = Row(0, Request([1], 20, end_ids=frozenset({newline}), newline_id=newline), 0, tokenizer)
+    row.commit(tokenizer.encode(" \none\ntwo"))
+    assert (row.text, row.finish_reason) == (" \none\n", "eos")
+
+
 def test_a_seed_fixes_sampled_tokens_whatever_the_batch(engine_for):
     engine, sampling = engine_for(), Sampling(0.9, 0.9)
     requests = [Request(random_prompt(10), 16, seed=seed) for seed in (1, 2)]
