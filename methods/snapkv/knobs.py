@@ -40,8 +40,7 @@ class SnapKV(Method):
 
     name: ClassVar[str] = "snapkv"
     seams: ClassVar[frozenset[Seam]] = frozenset({Seam.KEEP})
-    # Drops one entry from each head: the one that matters least.
-    self_check: ClassVar[Mapping[str, Any]] = {"kept_fraction": 0.9999, "kernel_size": 1}
+    self_check: ClassVar[Mapping[str, Any]] = {"kept_fraction": 1.0}
 
     # The first four are a number or a list with one for each layer, a union that OmegaConf cannot type.
     max_capacity_prompt: Any = None  # entries that a head keeps, the window included

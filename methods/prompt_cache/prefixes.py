@@ -1,0 +1,48 @@
+"""Finds the longest stored prefix of a context. It may run through several entries, as a chat's turns do."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from methods.prompt_cache.store import Entry
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The leading tokens of an entry, up to the position `stop`."""
+
+    entry: Entry
+    stop: int
+
+    @property
+    def count(self) -> int:
+        return self.stop - self.entry.start
+
+    @property
+    def mostly_unused(self) -> bool:
+        return 2 * self.count < len(self.entry.prefix) - self.entry.start
+
+
+def longest_prefix(entries: Iterable[Entry], context: np.ndarray, packed: bool) -> list[Piece]:
+    """Pieces that follow one another from position 0. A `packed` entry loads only whole, so most of it must match."""
+    matches = [Piece(entry, _common_length(entry.prefix, context)) for entry in entries if _may_match(entry, context)]
+    matches = [match for match in matches if match.count > 0 and not (packed and match.mostly_unused)]
+    pieces: list[Piece] = []
+    reached = 0
+    while onward := [match for match in matches if match.entry.start <= reached < match.stop]:
+        best = max(onward, key=lambda match: (match.stop, -len(match.entry.prefix), match.entry.start))
+        if pieces:
+            pieces[-1] = Piece(pieces[-1].entry, best.entry.start)
+        pieces.append(best)
+        reached = best.stop
+    return pieces
+
+
+def _may_match(entry: Entry, context: np.ndarray) -> bool:
+    return entry.start < min(len(entry.prefix), len(context)) and entry.prefix[entry.start] == context[entry.start]
+
+
+def _common_length(first: np.ndarray, second: np.ndarray) -> int:
+    differs = first[: len(second)] != second[: len(first)]
+    return int(differs.argmax()) if differs.any() else len(differs)

@@ -1,0 +1,106 @@
+"""Prompt Cache on the engine's CONTEXT seam: what is timed, and what is reported."""
+
+import shutil
+from pathlib import Path
+
+from harness.digest import digest
+from harness.engine import Batch, ContextSource, Row
+from harness.errors import UserError
+from harness.job import Job
+from harness.method import Seam
+from methods.prompt_cache.dataset import ASSEMBLY
+from methods.prompt_cache.disk import Disk
+from methods.prompt_cache.knobs import PromptCache
+from methods.prompt_cache.pml.layout import Assembly
+from methods.prompt_cache.serving import Serving, Tally
+from methods.prompt_cache.store import Medium, Memory, Store
+
+
+class CachedContext(ContextSource):
+    def __init__(self, knobs: PromptCache, job: Job) -> None:
+        self._knobs, self._chunk = knobs, job.point.workload.prefill_chunk
+        self._context_limit = job.prompter.context_limit
+        transports = [(m.name, m.identity()) for m in job.point.methods if Seam.TRANSPORT in m.seams]
+        self._scope = digest([job.engine.fingerprint, transports])[:32]
+        self._own_folder: Path | None = None
+        self.store = Store(self._medium(job), int(knobs.budget_bytes))
+        self._ahead: list[Tally] = []  # by row, for the batch under way
+        self._timed: list[Tally] = []
+
+    def _medium(self, job: Job) -> Medium:
+        if self._knobs.store != "disk":
+            return Memory(job.engine.device if self._knobs.store == "host" else None)
+        if self._knobs.directory:
+            return Disk(Path(self._knobs.directory).expanduser())
+        self._own_folder = job.artifacts / self._knobs.name / job.point.id
+        shutil.rmtree(self._own_folder, ignore_errors=True)  # what a killed run left would turn cold times warm
+        return Disk(self._own_folder)
+
+    def reset(self) -> None:
+        self.store.forget_written()
+
+    def prepare(self, batch: Batch) -> None:
+        for row in batch.rows:
+            self._check_positions(row)
+        self._ahead = [self._encode_ahead(batch, row) for row in batch.rows if self._knobs.precompute]
+        self._timed = []
+        self.store.settle()
+
+    def load_context(self, batch: Batch, row: Row) -> None:
+        self._timed.append(self._serve(batch, row, ahead=False))
+
+    def finish(self, batch: Batch) -> None:
+        # The rows of a batch wait for one another, so beside a first use no row's time is a warm one.
+        is_warm = not any(timed.is_first_use for timed in self._timed)
+        ahead_s = sum(ahead.encode_s for ahead in self._ahead)
+        for row, timed, first in zip(batch.rows, self._timed, self._ahead or self._timed, strict=True):
+            row.mark_active(timed.served > 0)
+            row.figures |= {"reused_tokens": timed.found, "cache_used_bytes": self.store.used_bytes}
+            row.figures["cache_evictions"] = timed.evictions + (first.evictions if self._ahead else 0)
+            row.ratios["reuse_rate"] = (timed.found, len(row.request.prompt))
+            if not timed.served:
+                continue
+            row.ratios["context_hit_rate"] = (first.found, first.served)
+            row.figures["cache_load_ms"] = timed.load_s * 1e3
+            if is_warm:
+                row.figures["warm_ttft_ms"] = row.first_token_s * 1e3
+            if timed.is_first_use:
+                row.figures["cold_ttft_ms"] = row.first_token_s * 1e3
+            elif first.is_first_use and is_warm:
+                row.figures["cold_ttft_ms"] = (ahead_s + row.first_token_s) * 1e3
+
+    def close(self) -> None:
+        self.store.settle()
+        if self._own_folder is not None:
+            shutil.rmtree(self._own_folder, ignore_errors=True)
+
+    def _encode_ahead(self, batch: Batch, row: Row) -> Tally:
+        engine = batch.engine
+        stand_in = Row(0, row.request, row.reusable, engine.source.tokenizer)
+        scratch = Batch(engine, engine.new_store([row.reusable]), [stand_in], batch.sampling, batch.transport)
+        scratch.start_clock()
+        return self._serve(scratch, stand_in, ahead=True)
+
+    def _serve(self, batch: Batch, row: Row, ahead: bool) -> Tally:
+        began, evictions = batch.elapsed(), self.store.evictions
+        serving = Serving(self.store, self._scope, self._chunk, batch, row, ahead)
+        if assembly := _assembly(row):
+            serving.serve_modules(assembly, isolated=self._knobs.encoding == "isolated")
+        else:
+            serving.serve_prefix()
+        tally = serving.tally
+        tally.load_s, tally.evictions = batch.elapsed() - began - tally.encode_s, self.store.evictions - evictions
+        return tally
+
+    def _check_positions(self, row: Row) -> None:
+        if (assembly := _assembly(row)) and self._context_limit:
+            needed = max(assembly.spans[-1].positions.stop + row.request.max_new_tokens, assembly.layout.length)
+            if needed > self._context_limit:
+                raise UserError(
+                    f"{assembly.where}: the schema, the closing text and the new tokens take {needed} positions, "
+                    f"gaps included, and the model has {self._context_limit}"
+                )
+
+
+def _assembly(row: Row) -> Assembly | None:
+    return row.request.sample.meta.get(ASSEMBLY) if row.request.sample else None

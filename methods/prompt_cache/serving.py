@@ -1,0 +1,145 @@
+"""Fills one row's KV from the store, encoding and storing what it lacks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+
+import numpy as np
+
+from harness.engine import Batch, Feed, Keeper, KVStore, Row
+from methods.prompt_cache.pml.layout import Assembly, EncodingPass, Span
+from methods.prompt_cache.prefixes import Piece, longest_prefix
+from methods.prompt_cache.store import Content, Entry, Store
+
+
+@dataclass
+class Tally:
+    served: int = 0  # tokens whose KV the row's prefill need not compute
+    found: int = 0  # those of them that the store already held
+    encode_s: float = 0.0  # spent on encoding and storing the others
+    load_s: float = 0.0
+    evictions: int = 0
+
+    @property
+    def is_first_use(self) -> bool:
+        """Most of it was missing. Not all: even a new document shares the chat template's opening with earlier ones."""
+        return 2 * self.found < self.served
+
+
+class Serving:
+    """With `ahead`, the row is a stand-in, and it is enough that the store holds its context afterwards."""
+
+    def __init__(self, store: Store, scope: str, chunk: int, batch: Batch, row: Row, ahead: bool) -> None:
+        self._store, self._scope, self._chunk = store, scope, chunk
+        self._batch, self._row, self._ahead = batch, row, ahead
+        self.tally = Tally()
+
+    def serve_prefix(self) -> None:
+        context = np.array(self._row.request.prompt[: self._row.reusable], np.int32)
+        entries = (entry for entry in self._store if entry.scope == self._scope)
+        pieces = longest_prefix(entries, context, packed=self._batch.transport is not None)
+        contents: list[Content] = []
+        for piece in pieces:
+            if (content := self._store.read(piece.entry.key)) is None:
+                break
+            contents.append(content)
+        del pieces[len(contents) :]
+        self.tally = Tally(len(context), sum(piece.count for piece in pieces))
+        is_whole = self.tally.found == len(context)
+        if not (self._ahead and is_whole):
+            for piece, content in zip(pieces, contents, strict=True):
+                self._load(content, piece.count)
+        if not is_whole:
+            self._extend(pieces, context)
+        else:
+            self._store.touch(_latest_first(pieces))
+        self._row.skip(len(context))
+
+    def _extend(self, pieces: list[Piece], context: np.ndarray) -> None:
+        batch, index, found, began = self._batch, self._row.index, self.tally.found, self._batch.elapsed()
+        self._forward(batch.store, index, context[found:].tolist(), range(found, len(context)))
+        # A few tokens of another document's entry are stored again, or that entry could never be evicted.
+        start = pieces.pop().entry.start if pieces and pieces[-1].mostly_unused else found
+        entry = Entry(self._key(start, context.tobytes()), self._scope, start, context)
+        content = self._content(batch.store, index, start, context[start:].tolist())
+        self._store.put(entry, content, outlasted_by=_latest_first(pieces))
+        self.tally.encode_s += batch.elapsed() - began
+        if batch.transport is not None and not self._ahead:
+            # A transport may be lossy, and the first request must get what later ones will.
+            batch.store.rollback(index, len(context) - start)
+            self._load(content, len(context) - start)
+
+    def serve_modules(self, assembly: Assembly, isolated: bool) -> None:
+        counts = self._cached_counts(assembly)
+        passes = {span: assembly.layout.encoding_pass(span, isolated) for span in counts}
+        keys = {span: self._span_key(span, passes[span]) for span in counts}
+        contents = {span: content for span, key in keys.items() if (content := self._store.read(key)) is not None}
+        self._store.touch(keys.values())
+        self.tally = Tally(sum(counts.values()), sum(counts[span] for span in contents))
+        for span in counts:
+            if span not in contents:
+                contents |= self._encode(passes[span], list(keys.values()))
+        if not self._ahead:
+            for span, count in counts.items():
+                self._load(contents[span], count)
+        rest = [(span, slice(counts.get(span, 0), None)) for span in assembly.spans]
+        self._row.set_pending(
+            [token for span, part in rest for token in span.tokens[part]],
+            [position for span, part in rest for position in span.positions[part]],
+        )
+
+    def _cached_counts(self, assembly: Assembly) -> dict[Span, int]:
+        """How many leading tokens of each span come from the store."""
+        # The last token is always prefilled, for its logits, and so are those whose queries a keeper needs.
+        keeper = self._batch.engine.owner(Keeper)
+        left = len(self._row.request.prompt) - max(keeper.observed if keeper else 0, 1)
+        counts = {}
+        for span in assembly.spans:
+            if span.cached and left > 0:
+                counts[span] = min(len(span.tokens), left)
+            left -= len(span.tokens)
+        return counts
+
+    def _encode(self, encoding: EncodingPass, needed: list[str]) -> dict[Span, Content]:
+        began = self._batch.elapsed()
+        tokens = [token for span in encoding.spans for token in span.tokens]
+        scratch = self._batch.engine.new_store([len(tokens)])
+        self._forward(scratch, 0, tokens, [position for span in encoding.spans for position in span.positions])
+        contents, slot = {}, 0
+        for span in encoding.spans:
+            if span in encoding.kept:
+                contents[span] = self._content(scratch, 0, slot, span.tokens)
+                self._store.put(Entry(self._span_key(span, encoding), self._scope, span.start), contents[span], needed)
+            slot += len(span.tokens)
+        self.tally.encode_s += self._batch.elapsed() - began
+        return contents
+
+    def _forward(self, store: KVStore, row: int, tokens: Sequence[int], positions: Sequence[int]) -> None:
+        for start in range(0, len(tokens), self._chunk):
+            feed = Feed(row, tokens[start : start + self._chunk], positions[start : start + self._chunk])
+            self._batch.engine.forward(store, [feed], "aside" if self._ahead else "prefill")
+
+    def _content(self, store: KVStore, row: int, slot: int, tokens: Sequence[int]) -> Content:
+        block, transport = store.export(row, slot, slot + len(tokens)), self._batch.transport
+        return block if transport is None else transport.pack(block, tokens)
+
+    def _load(self, content: Content, count: int) -> None:
+        batch, index = self._batch, self._row.index
+        if not isinstance(content, bytes):
+            batch.store.adopt(index, content[:count])
+            return
+        assert batch.transport is not None
+        wanted = batch.store.length(index) + count
+        batch.transport.deliver(content, batch, self._row)
+        batch.store.rollback(index, batch.store.length(index) - wanted)
+
+    def _span_key(self, span: Span, encoding: EncodingPass) -> str:
+        return self._key(span.start, encoding.digest.encode())
+
+    def _key(self, start: int, seen: bytes) -> str:
+        return sha256(f"{self._scope} {start} ".encode() + seen).hexdigest()
+
+
+def _latest_first(pieces: list[Piece]) -> list[str]:
+    """The order of use in which a prefix is evicted from its end: a later piece is no use without the earlier."""
+    return [piece.entry.key for piece in reversed(pieces)]
