@@ -12,6 +12,7 @@ from harness import native, registry
 from harness.errors import UserError, require
 from harness.job import Job, ModelShelf
 from harness.method import Method
+from harness.models import resolve_model
 from harness.plan import plan_points
 from harness.point import Point
 from harness.records import SampleRecord
@@ -62,21 +63,21 @@ def _versions() -> Iterator[str]:
 
 
 def _check_methods(scratch: Path, device: str) -> int:
-    """Runs each method at its neutral knobs on a tiny random model, and returns how many failed."""
+    """Runs each method on a tiny random model, at neutral knobs and at its defaults, and returns how many failed."""
     from harness.engine.synthetic import save_weightless_model
 
     model = save_weightless_model(scratch / "model", "mixtral", _TINY_MODEL)
     (baseline,) = plan_points(
         [
             *(f"model.id='{model}'", "model.random_weights=true", "method=none", f"device={device}", "dtype=float32"),
-            *("dataset=needle", "dataset.length=600", "limit=2", "max_new_tokens=8", "kl=false"),
+            *("dataset=needle", "dataset.length=2200", "limit=2", "max_new_tokens=8", "kl=false"),
         ]
     )
     expected = [record.output_ids for record in _run(baseline, scratch)]
     failures = 0
     for name, method_class in registry.methods().items():
         try:
-            _check(method_class(**method_class.self_check), baseline, expected, scratch)
+            _check(method_class, baseline, expected, scratch)
             print(f"{name} on {device}: ok", flush=True)
         except Exception as error:  # whatever breaks one method, the rest are still checked
             failures += 1
@@ -84,12 +85,14 @@ def _check_methods(scratch: Path, device: str) -> int:
     return failures
 
 
-def _check(method: Method, baseline: Point, expected: list[list[int] | None], scratch: Path) -> None:
-    method.validate(baseline.workload, None, ())
-    records = _run(replace(baseline, id=method.name, methods=(method,)), scratch)
-    require([record.output_ids for record in records] == expected, "its tokens differ from the baseline's")
-    require(any(record.active is not False for record in records), "it did not act")
+def _check(method_class: type[Method], baseline: Point, expected: list[list[int] | None], scratch: Path) -> None:
+    neutral = _run(baseline, scratch, method_class(**method_class.self_check))
+    require([record.output_ids for record in neutral] == expected, "its tokens differ from the baseline's")
+    require(all(record.output_ids for record in _run(baseline, scratch, method_class())), "its defaults gave no tokens")
 
 
-def _run(point: Point, scratch: Path) -> list[SampleRecord]:
-    return [record for batch in Job(point, ModelShelf(), scratch / "artifacts").records() for record in batch]
+def _run(baseline: Point, scratch: Path, *methods: Method) -> list[SampleRecord]:
+    for method in methods:
+        method.validate(baseline.workload, resolve_model(baseline.model), ())
+    job = Job(replace(baseline, methods=methods), ModelShelf(), scratch / "artifacts")
+    return [record for batch in job.records() for record in batch]

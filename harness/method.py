@@ -34,7 +34,7 @@ class Method:
     seams: ClassVar[frozenset[Seam]] = frozenset()
     aliases: ClassVar[tuple[str, ...]] = ()  # knobs that are also top-level keys and bare CSV columns
     commands: ClassVar[Mapping[str, str]] = {}  # subcommand -> "module:function", called with its arguments
-    self_check: ClassVar[Mapping[str, Any]] = {}  # knobs at which the method acts yet keeps the baseline's tokens
+    self_check: ClassVar[Mapping[str, Any]] = {}  # neutral knobs, which must give the baseline's tokens
 
     def validate(self, workload: Workload, model: ModelFacts | None, others: tuple["Method", ...]) -> None:
         """Raises UserError, before any weights load. `model` is None in a dry run that cannot reach the hub."""

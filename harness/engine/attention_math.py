@@ -1,4 +1,4 @@
-"""Scaled dot-product attention that never copies a grouped-query model's keys. Tensors are [rows, heads, tokens, size]."""
+"""Attention that never copies a grouped-query model's keys. Tensors are [rows, heads, tokens, size]."""
 
 from dataclasses import dataclass
 

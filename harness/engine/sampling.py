@@ -39,7 +39,7 @@ def accept_greedily(draft: Draft, best: list[int]) -> list[int]:
 
 
 def accept_sampled(draft: Draft, target: torch.Tensor, random: Random) -> list[int]:
-    """`target` has the model's probabilities at each draft and after the last. The result is distributed as they are."""
+    """`target` has the model's probabilities at each draft and after the last. The result follows them exactly."""
     for index, token in enumerate(draft.tokens):
         wanted = target[index]
         if draft.probabilities is None:

@@ -1,0 +1,19 @@
+from harness import registry
+from harness.doctor import doctor
+from harness.engine import Row
+
+
+def test_every_method_is_checked_and_a_missing_compiler_stops_only_one(capsys, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert doctor([]) == 1
+    lines = capsys.readouterr().out.splitlines()
+    assert any(line.startswith("cachegen on cpu: FAILED: no C++ compiler") for line in lines)
+    assert {f"{name} on cpu: ok" for name in ("banditspec", "expert_cache", "prompt_cache", "snapkv")} <= set(lines)
+
+
+def test_a_method_that_changes_tokens_fails(capsys, monkeypatch):
+    prompt_cache = registry.methods()["prompt_cache"]
+    monkeypatch.setattr(registry, "methods", lambda: {"prompt_cache": prompt_cache})
+    monkeypatch.setattr(Row, "skip", lambda row, count: setattr(row, "pending", row.pending[-1:]))
+    assert doctor([]) == 1
+    assert "prompt_cache on cpu: FAILED: its tokens differ" in capsys.readouterr().out
