@@ -1,0 +1,49 @@
+"""A stream: an index frame, then a frame for each chunk at each option."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, product
+
+from methods.cachegen.frames import Frame, checksum_of, require_sound, write_frame
+
+
+def write_stream(header: Mapping[str, str], tokens: Sequence[int], frames: Sequence[Mapping[int, bytes]]) -> bytes:
+    """`frames` holds, for each chunk, its frame at each option."""
+    flat = [frame for chunk in frames for frame in chunk.values()]
+    index = {
+        "options": list(frames[0]) if frames else [],
+        "tokens": list(tokens),
+        "sizes": [len(frame) for frame in flat],
+        "checksums": [checksum_of(frame) for frame in flat],
+    }
+    return b"".join([write_frame({**header, **index}, {}), *flat])
+
+
+class Stream:
+    """Reads the index alone. A chunk's frame is checked when it is asked for, as a receiver gets only that one."""
+
+    def __init__(self, data: bytes) -> None:
+        index = Frame(data)
+        self.model, self.codec, self.basis = (index.field(name, str) for name in ("model", "codec", "basis"))
+        self.options, self.tokens = index.integers("options"), index.integers("tokens")
+        self.index_size = index.size
+        sizes, checksums = index.integers("sizes"), index.integers("checksums")
+        sound = len(sizes) == len(checksums) == len(self.tokens) * len(self.options)
+        require_sound(sound and all(self.tokens) and bool(self.options) == bool(self.tokens), "its index is at odds")
+        starts = list(accumulate(sizes, initial=index.size))
+        require_sound(starts[-1] <= len(data), "it is cut short")
+        require_sound(starts[-1] == len(data), "other bytes follow it")
+        self._frames = {
+            key: (memoryview(data)[start : start + size], checksum)
+            for key, start, size, checksum in zip(
+                product(range(len(self.tokens)), self.options), starts, sizes, checksums, strict=False
+            )
+        }
+
+    def size(self, chunk: int, option: int) -> int:
+        return len(self._frames[chunk, option][0])
+
+    def frame(self, chunk: int, option: int) -> Frame:
+        data, checksum = self._frames[chunk, option]
+        frame = Frame(data)
+        require_sound((frame.size, frame.checksum) == (len(data), checksum), f"chunk {chunk} is not the one indexed")
+        return frame
