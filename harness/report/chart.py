@@ -1,5 +1,6 @@
 """A chart: measures against one setting, split into series and panels so that no two points are averaged."""
 
+from collections import Counter
 from dataclasses import dataclass
 from math import ceil
 
@@ -71,10 +72,16 @@ def telling_measures(view: View, rows: list[Row], x: str | None) -> list[str]:
     """The measures that differ among these points and their baselines, the most telling first."""
     baselines = list(filter(None, map(view.baseline, rows)))
     own = [name for name in view.table.figures if all(row[name] is None for row in baselines)]
+    # A figure with a column for each of many parts, such as a count for each arm, would crowd out the rest.
+    families = Counter(name.partition("_")[0] for name in own)
     pooled = [name for name in own if bounds(name)[0] in view.table.columns]
     always = ("tokens_per_s", "throughput_speedup") if x == "batch_size" else ()
     ranked = (*always, "score", "speedup", *_TIMES, STORED_BYTES, "kv_bytes", *STANDARD_FIGURES, *pooled)
-    ranked += ("peak_memory_bytes", "match_rate", *(own if baselines else ()))
+    ranked += (
+        "peak_memory_bytes",
+        "match_rate",
+        *(name for name in own if baselines and families[name.partition("_")[0]] < 4),
+    )
 
     def tells(name: str) -> bool:
         values = [row.get(name) for row in rows]
@@ -95,7 +102,8 @@ def draw(view: View, chart: Chart) -> Figure:
     notes = [f"The first {len(shown)} of {len(facets)} panels: choose with --where"] if shown != facets else []
     if chart.x is None:
         return _draw_lists(view, chart, shown, notes)
-    looks, legend = {}, []
+    looks: dict[int, style.Look] = {}
+    legend = []
     for index, rows in enumerate(grouped(chart.rows, [*chart.hue, "timing"])):
         look = style.series_style(index, rows[0]["timing"])
         looks |= dict.fromkeys(map(id, rows), look)

@@ -39,7 +39,7 @@ def findings(workload: Workload, max_loss: float) -> list[Finding]:
 
 def _is_eligible(row: Row, max_loss: float) -> bool:
     """Without a score, nothing but equal tokens shows that the quality held."""
-    if row["timing"] == "modelled" or row.get("active_rate") == 0 or row.get("n_failed"):
+    if row.get("active_rate") == 0 or row.get("n_failed"):
         return False
     return row.get("match_rate") == 1 if row.get("score_change") is None else row["score_change"] >= -max_loss
 
@@ -55,13 +55,18 @@ def _fastest(workload: Workload, eligible: list[Row], max_loss: float) -> Findin
         low is None and "Too few samples for an interval.",
         low is not None and low <= 1 and "The interval includes 1: it may be no faster than the baseline.",
         rivals and f"Its interval overlaps that of {rivals} other setting{'s' * (rivals > 1)}.",
-        best["timing"] == "emulated" and "The time is emulated.",
+        best["timing"] != "measured" and f"The time is {best['timing']}.",
         best.get("pairing") == "separate"
         and best.get("baseline_drift") is None
         and "Timed apart from its baseline, once: the interval leaves out the machine's drift.",
     ]
     return _finding(
-        "Fastest", workload, best, f"Speed-up {cell(best, 'speedup')}", max_loss, list(filter(None, doubts))
+        "Fastest",
+        workload,
+        best,
+        f"Speed-up {cell(best, 'speedup')}",
+        max_loss,
+        [str(doubt) for doubt in doubts if doubt],
     )
 
 

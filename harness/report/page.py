@@ -15,7 +15,7 @@ from harness.report.outputs import differences
 from harness.report.style import render
 from harness.report.view import View
 from harness.results.columns import caption
-from harness.results.display import cell, headline_columns, label, swept
+from harness.results.display import cell, headline_columns, label, swept, with_labels
 from harness.results.measures import Row
 from harness.results.runs import Run, pairs
 
@@ -56,12 +56,12 @@ def page(view: View, runs: list[Run], baselines: list[Run], max_loss: float) -> 
 
 
 def _table(view: View) -> dict[str, Any]:
-    names, settings = headline_columns(view.table), view.table.settings
-    texts = {name for name in names if any(isinstance(value, str | bool) for value in view.table.columns[name])}
+    table = with_labels(view.table)
+    names, settings = headline_columns(table), table.settings
     return {
         "columns": [(name, name if name in settings else caption(name).removesuffix(" (bytes)")) for name in names],
-        "texts": texts,
-        "rows": [(row, [(name, cell(row, name, name in settings)) for name in names]) for row in view.rows],
+        "texts": set(filter(table.holds_text, names)),
+        "rows": [(row, [(name, cell(row, name, name in settings)) for name in names]) for row in table.rows()],
     }
 
 

@@ -9,17 +9,18 @@ from matplotlib.axes import Axes
 from harness.report import style
 from harness.report.view import View, grouped, is_number
 from harness.results.columns import bounds, caption
-from harness.results.display import setting_text
+from harness.results.display import brief
 from harness.results.measures import Row
 
-BASELINE_STYLE: dict[str, Any] = {"color": style.BASELINE_COLOUR, "linestyle": "--", "linewidth": 1.1}
+BASELINE_STYLE: style.Look = {"color": style.BASELINE_COLOUR, "linestyle": "--", "linewidth": 1.1}
+_UNJOINED: style.Look = {"linestyle": "none"}
 _MOST_TICKS = 10
 
 
 @dataclass(frozen=True)
 class Series:
     rows: list[Row]
-    style: dict[str, Any]
+    style: style.Look
     workload: tuple[Any, ...] = ()  # series with equal values here share their baselines
 
 
@@ -29,9 +30,7 @@ def draw_numeric(axes: Axes, view: View, series: list[Series], x: str, y: str, l
         rows = sorted(one.rows, key=lambda row: row[x])
         # A line through points that differ in several settings would suggest a path that does not exist.
         joined = x in view.settings or len(view.swept(rows)) == 1
-        look = one.style | ({} if joined else {"linestyle": "none"})
-        spans = {"xerr": style.errors(rows, x), "yerr": style.errors(rows, y)}
-        axes.errorbar([row[x] for row in rows], [row[y] for row in rows], **spans, **look, elinewidth=0.8)
+        style.draw_points(axes, rows, x, y, one.style | ({} if joined else _UNJOINED))
     heights = _draw_baselines(axes, view, drawn, x, y, places=None)
     xs = sorted({row[x] for one in drawn for row in one.rows})
     few_settings = x in view.settings and len(xs) <= _MOST_TICKS
@@ -49,13 +48,12 @@ def draw_categories(axes: Axes, view: View, series: list[Series], x: str, y: str
     step = min(0.8 / len(series), 0.15)
     for index, one in enumerate(series):
         rows, shift = [row for row in one.rows if row[y] is not None], (index - (len(series) - 1) / 2) * step
-        look = one.style | {"linestyle": "none", "elinewidth": 0.9}
-        axes.errorbar([places[row[x]] + shift for row in rows], [row[y] for row in rows], style.errors(rows, y), **look)
+        style.draw_points(axes, [row | {x: places[row[x]] + shift} for row in rows], x, y, one.style | _UNJOINED)
     drawn = _having(series, y)
     heights = _draw_baselines(axes, view, drawn, x, y, places) + [row[y] for one in drawn for row in one.rows]
-    texts = ["unset" if value is None else style.literal(setting_text(value)) for value in values]
+    texts = ["unset" if value is None else style.literal(brief(value)) for value in values]
     slanted = max(map(len, texts)) * len(texts) > 40
-    axes.set_xticks(range(len(texts)), texts, **({"rotation": 30, "ha": "right"} if slanted else {}))
+    axes.set_xticks(range(len(texts)), texts, rotation=30 * slanted, ha="right" if slanted else "center")
     axes.set_xlim(-0.5, len(texts) - 0.5)
     axes.set_xlabel(style.literal(caption(x)), fontsize=9)
     axes.grid(visible=False, axis="x")
@@ -66,10 +64,9 @@ def draw_list(axes: Axes, view: View, series: list[Series], y: str, log: str | N
     """Each series is one point on a line of its own, the first at the top."""
     values = []
     for place, one in enumerate(series):
-        for row in one.rows:
-            if row[y] is not None:
-                axes.errorbar(row[y], place, xerr=style.errors([row], y), **one.style | {"linestyle": "none"})
-                values.append(row[y])
+        if one.rows[0][y] is not None:
+            style.draw_points(axes, [one.rows[0] | {"": place}], y, "", one.style | _UNJOINED)
+            values.append(one.rows[0][y])
     baseline = view.baseline(series[0].rows[0])
     if baseline and baseline[y] is not None:
         axes.axvline(baseline[y], **BASELINE_STYLE)
@@ -91,15 +88,13 @@ def _draw_baselines(
             if (baseline := view.baseline(row)) and baseline[y] is not None:
                 traces.setdefault(one.workload, (one.style["color"], {}))[1][row[x]] = baseline
     for colour, trace in traces.values():
-        look = BASELINE_STYLE | ({"color": colour} if len(traces) > 1 else {})
+        look: style.Look = BASELINE_STYLE | ({"color": colour} if len(traces) > 1 else {})
         baselines = list(trace.values())
         if len(set(map(id, baselines))) == 1:
             axes.axhline(baselines[0][y], **look)
             _band(axes.axhspan, baselines[0], y)
         elif places is None:
-            xs = sorted(trace)
-            rows = [trace[value] for value in xs]
-            axes.errorbar(xs, [row[y] for row in rows], style.errors(rows, y), **look, elinewidth=0.8)
+            style.draw_points(axes, [trace[value] | {x: value} for value in sorted(trace)], x, y, look)
         else:
             for value, row in trace.items():
                 axes.plot([places[value] - 0.45, places[value] + 0.45], [row[y]] * 2, **look)

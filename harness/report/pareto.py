@@ -17,8 +17,8 @@ from harness.results.measures import Row
 _SIZE = "size_bytes"
 _HIGHER_IS_BETTER = ("score", "match_rate", "speedup")
 _MOST_NUMBERED = 24
-_FRONTIER_STYLE = {"color": "#B8B8B8", "linewidth": 2.5, "zorder": 1}
-_STAR = {"color": style.BASELINE_COLOUR, "marker": "*", "markersize": 11}
+_FRONTIER_STYLE: style.Look = {"color": "#B8B8B8", "linewidth": 2.5, "zorder": 1}
+_STAR: style.Look = {"color": style.BASELINE_COLOUR, "marker": "*", "markersize": 11}
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,10 @@ class Tradeoff:
         return [row for row in rows if row.get(self.x) is not None and row.get(self.y) is not None]
 
     def frontier(self, rows: list[Row]) -> list[Row]:
-        """The rows that no other equals or beats on both counts, from the best x on. Modelled ones do not compete."""
+        """The rows that no other equals or beats on both counts, from the best x on."""
         best, kept = inf, []
         for row in sorted(self.rows(rows), key=lambda row: (_cost(row, self.x), _cost(row, self.y))):
-            if row["timing"] != "modelled" and _cost(row, self.y) < best:
+            if _cost(row, self.y) < best:
                 best = _cost(row, self.y)
                 kept.append(row)
         return kept
@@ -62,10 +62,7 @@ def draw_frontier(view: View, workload: Workload) -> Figure:
     numbered = subjects if len(subjects) <= _MOST_NUMBERED else [row for row in subjects if id(row) in leading]
     numbers = {id(row): number for number, row in enumerate(numbered[:_MOST_NUMBERED], 1)}
     methods = sorted({row["method"] for row in subjects})
-    looks = {
-        id(row): style.series_style(methods.index(row["method"]), row["timing"]) | {"linestyle": "none"}
-        for row in subjects
-    }
+    looks = {id(row): style.series_style(methods.index(row["method"]), row["timing"], joined=False) for row in subjects}
     legend = [
         style.Entry(f"{numbers[id(row)]}  {style.marked(label(row, workload.knobs), row)}", looks[id(row)])
         for row in numbered[:_MOST_NUMBERED]
@@ -80,10 +77,7 @@ def draw_frontier(view: View, workload: Workload) -> Figure:
     for axes, tradeoff in zip(panels, found, strict=True):
         x, y, shown = tradeoff.x, tradeoff.y, tradeoff.rows(rows)
         for part in grouped(tradeoff.rows(subjects), ["method", "timing"]):
-            spans = {"xerr": style.errors(part, x), "yerr": style.errors(part, y), "elinewidth": 0.7}
-            bars = axes.errorbar([row[x] for row in part], [row[y] for row in part], **spans, **looks[id(part[0])])
-            for lines in bars.lines[2]:
-                lines.set_alpha(0.35)
+            style.draw_points(axes, part, x, y, looks[id(part[0])])
         if workload.baseline and tradeoff.rows(rows[:1]):
             axes.axhline(rows[0][y], **BASELINE_STYLE)
             axes.plot(rows[0][x], rows[0][y], **_STAR, zorder=4)

@@ -18,6 +18,8 @@ from harness.results.columns import bounds, caption
 from harness.results.display import byte_power, byte_unit
 from harness.results.measures import Row
 
+Look = dict[str, Any]  # the properties of a matplotlib line
+
 FORMATS = ("png", "pdf", "svg")
 BASELINE_COLOUR = "#444444"
 # The first six are Okabe and Ito's, which colour-blind readers can tell apart.
@@ -49,7 +51,7 @@ def literal(text: str) -> str:
     return text.replace("$", r"\$")
 
 
-def series_style(index: int, timing: str | None) -> dict[str, Any]:
+def series_style(index: int, timing: str | None, joined: bool = True) -> Look:
     """Emulated and modelled figures have hollow markers and broken lines."""
     colour = _COLOURS[index % len(_COLOURS)]
     return {
@@ -57,7 +59,7 @@ def series_style(index: int, timing: str | None) -> dict[str, Any]:
         "marker": _MARKERS[index % len(_MARKERS)],
         "markersize": 5.5,
         "markerfacecolor": "white" if timing in _LINES else colour,
-        "linestyle": _LINES.get(timing or "", "-"),
+        "linestyle": _LINES.get(timing or "", "-") if joined else "none",
         "linewidth": 1.4,
     }
 
@@ -71,10 +73,16 @@ def errors(rows: list[Row], name: str) -> list[list[float]]:
     return [[0 if row.get(bound) is None else abs(row[bound] - row[name]) for row in rows] for bound in bounds(name)]
 
 
+def draw_points(axes: Axes, rows: list[Row], x: str, y: str, look: Look) -> None:
+    xs, ys = [row[x] for row in rows], [row[y] for row in rows]
+    for bars in axes.errorbar(xs, ys, errors(rows, y), errors(rows, x), elinewidth=0.8, **look).lines[2]:
+        bars.set_alpha(0.5)
+
+
 @dataclass(frozen=True)
 class Entry:
     text: str
-    style: dict[str, Any]
+    style: Look
 
 
 def sheet(

@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.errors import require
 from harness.results.columns import BASELINE_METHOD, is_workload
-from harness.results.display import setting_text, swept
+from harness.results.display import brief, swept
 from harness.results.measures import Row
 from harness.results.table import Table, rank
 
@@ -89,7 +89,7 @@ def grouped(rows: Iterable[Row], names: Iterable[str]) -> list[list[Row]]:
 def describe(row: Row, names: Iterable[str]) -> str:
     """Names speak for themselves; other values get their key."""
     plain = ("model", "dataset", "dataset.task", "category", "hardware")
-    shown = [(name, setting_text(row[name])) for name in names if row.get(name) is not None]
+    shown = [(name, brief(row[name])) for name in names if row.get(name) is not None]
     return ", ".join(text if name in plain else f"{name}={text}" for name, text in shown)
 
 

@@ -1,7 +1,7 @@
 """95% intervals from resampling. Every statistic here is a ratio of two sums; a mean has ones below."""
 
 from functools import lru_cache
-from math import sqrt
+from math import inf, sqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -52,15 +52,19 @@ def mean(values: np.ndarray, clusters: np.ndarray | None = None) -> Estimate:
     return ratio(values, np.ones(len(values)), clusters)
 
 
-def bounded_mean(values: np.ndarray, least: float, most: float) -> Estimate:
-    """For scores. Where most values tie, resampling cannot see the rare ones, so the interval makes room for them."""
+def bounded_mean(values: np.ndarray, least: float, most: float, reach: float = inf) -> Estimate:
+    """For scores. Where most values tie, resampling cannot see the rare ones.
+
+    The interval then makes room for some at either bound, or as far from zero as `reach` if that is nearer.
+    """
     values = values[np.isfinite(values)]
     value, low, high = ratio(values, np.ones(len(values)), signed=True)
     if value is None or low is None or high is None:
         return Estimate(value)
     if np.mean(values == np.median(values)) > 0.5:
         unseen = 1 - 0.025 ** (1 / len(values))  # the largest share that this many draws could well have missed
-        low, high = min(low, value - unseen * (value - least)), max(high, value + unseen * (most - value))
+        low = min(low, value - unseen * (value - max(least, -reach)))
+        high = max(high, value + unseen * (min(most, reach) - value))
     return clipped(Estimate(value, low, high), least, most)
 
 

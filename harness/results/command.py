@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from harness.errors import UserError, require, require_choice
-from harness.results.display import headline_columns, remarks
+from harness.results.display import headline_columns, remarks, with_labels
 from harness.results.files import to_csv, to_parquet
 from harness.results.selection import select
 from harness.results.sources import DEFAULT_FOLDER, read
@@ -83,6 +83,7 @@ def print_remarks(table: Table) -> None:
 
 
 def _render(table: Table, kind: str, names: list[str]) -> bytes:
+    table = with_labels(table) if kind in _TO_READ else table
     for name in names:
         require_choice("column", name, table.columns)
     if kind in _TO_READ:

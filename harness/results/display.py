@@ -4,15 +4,18 @@ from collections.abc import Iterable
 from math import floor, log10
 from typing import Any
 
-from harness.results.columns import BASELINE_METHOD, SPEEDUPS, STANDARD_FIGURES, bounds
+from harness.results.columns import BASELINE_METHOD, SPEEDUPS, STANDARD_FIGURES, bounds, is_workload
 from harness.results.measures import Row
 from harness.results.table import Table
 
+LABEL = "setting"
 _POINT_COLUMNS = (
     *("n", "score", "score_change", "ttft_ms", "tpot_ms", "tokens_per_s", "speedup"),
     *("kv_bytes", "peak_memory_bytes", "match_rate", "active_rate", *STANDARD_FIGURES),
 )
 _SAMPLE_COLUMNS = ("sample_id", "repeat", "score", "ttft_ms", "tpot_ms", "new_tokens", "match", "output_text")
+_MOST_SETTING_CHARACTERS = 44
+_MOST_KNOB_COLUMNS = 4  # the method among them; more are folded into one label
 _BYTE_UNITS = ("B", "kB", "MB", "GB", "TB")
 
 
@@ -31,6 +34,12 @@ def swept(rows: list[Row], settings: Iterable[str]) -> list[str]:
         repeats = (name.startswith((f"{other}.", f"{other}_")) and determines(kept[other], values) for other in kept)
         if varies and not any(repeats):
             kept[name] = values
+    # A knob that nobody typed, such as a default that depends on the policy, is named only if it tells points apart.
+    typed = {word.strip("'").partition("=")[0] for row in chosen for word in (row.get("command") or "").split()}
+    for name in [name for name in reversed(kept) if typed and "." in name and name not in typed]:
+        others = [values for other, values in kept.items() if other != name]
+        if others and determines(list(zip(*others, strict=True)), kept[name]):
+            del kept[name]
     return list(kept)
 
 
@@ -40,20 +49,29 @@ def determines(causes: list[Any], effects: list[Any]) -> bool:
 
 def label(row: Row, names: Iterable[str]) -> str:
     """The method and these settings, as one would type them."""
-    shown = [f"{name}={setting_text(row[name])}" for name in names if name != "method" and row.get(name) is not None]
+    shown = [f"{name}={brief(row[name])}" for name in names if name != "method" and row.get(name) is not None]
     method = "baseline" if row["method"] == BASELINE_METHOD else row["method"] or row["point"]
     return " ".join([method, *(text.removeprefix(f"{method}.") for text in shown)])
 
 
-def headline_columns(table: Table) -> list[str]:
-    """The settings that tell rows apart, then the main measures that have something to say."""
+def with_labels(table: Table) -> Table:
+    """Adds the column `setting`: each row's method and swept knobs in one text."""
     rows = list(table.rows())
-    settings = {"method", *swept(rows, table.settings)} | ({"cache_rate"} if table.distinct("cache_rate") else set())
+    knobs = [name for name in swept(rows, table.settings) if not is_workload(name)]
+    return Table(table.columns | {LABEL: [label(row, knobs) for row in rows]})
+
+
+def headline_columns(table: Table) -> list[str]:
+    """The settings that tell rows apart, then the main measures that have something to say. Needs `with_labels`."""
+    varied = {"method", *swept(list(table.rows()), table.settings), *filter(table.distinct, ["cache_rate"])}
+    settings = [name for name in table.settings if name in varied]
+    if sum(not is_workload(name) for name in settings) > _MOST_KNOB_COLUMNS:
+        settings = [*filter(is_workload, settings), LABEL]
     quiet = {"status": ["ok"], "timing": ["measured"], "active_rate": [1], "repeat": [0]}
     quiet["hardware"] = table.distinct("hardware")[:1]
     measures = ("hardware", "status", "timing", *(_SAMPLE_COLUMNS if table.per_sample else _POINT_COLUMNS))
     telling = [name for name in measures if table.distinct(name) not in ([], quiet.get(name))]
-    return list(dict.fromkeys([*table.by, *(name for name in table.settings if name in settings), *telling]))
+    return list(dict.fromkeys([*table.by, *settings, *telling]))
 
 
 def cell(row: Row, name: str, is_setting: bool = False) -> str:
@@ -61,7 +79,9 @@ def cell(row: Row, name: str, is_setting: bool = False) -> str:
     value = row.get(name)
     if value is None:
         return ""
-    if is_setting or isinstance(value, str | bool):
+    if is_setting:
+        return brief(value)
+    if isinstance(value, str | bool):
         return setting_text(value)
     low, high = (row.get(bound) for bound in bounds(name))
     if name in (*SPEEDUPS, "score_change") and low is not None and high is not None:
@@ -72,7 +92,15 @@ def cell(row: Row, name: str, is_setting: bool = False) -> str:
 def setting_text(value: Any) -> str:
     if isinstance(value, bool):
         return str(value).lower()
+    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+        return value.replace('"', "").replace(", ", ",")
     return f"{value:.10g}" if isinstance(value, float) else str(value)
+
+
+def brief(value: Any) -> str:
+    """A long path or list keeps both its ends."""
+    text, half = setting_text(value), _MOST_SETTING_CHARACTERS // 2
+    return text if len(text) <= _MOST_SETTING_CHARACTERS else f"{text[: half - 1]}…{text[-half:]}"
 
 
 def number(name: str, value: float) -> str:

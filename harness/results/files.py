@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import UserError, require
-from harness.results.columns import KEYS, TEXT
+from harness.results.columns import FIXED, KEYS, TEXT
 from harness.results.table import Table
 
 # A spreadsheet runs a cell that starts so. An apostrophe in front keeps it text, and is taken off on reading.
 _FORMULA = re.compile(r"'*(\s*[=+\-@＝＋－＠]|[\t\r])")
-_NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
+_NEEDS_QUOTES = re.compile(r'^ |[",;\t\r\n]')
 _HEADER = re.compile(r'^[ ,;\t]*"?point"? *([,;\t|]) *"?status\b', re.IGNORECASE | re.MULTILINE)
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+([eE][-+]?\d+)?")
 _MOST_CELL_CHARACTERS = 2**31 - 1
@@ -61,12 +61,15 @@ def _read_csv(path: Path) -> Table:
     text = path.read_bytes().decode("utf-8-sig")
     found = _HEADER.search(text)
     if found is None:
-        raise UserError(f"not a table that `harness parse` wrote: no header starts with {', '.join(KEYS)}")
+        raise UserError("not a table as `harness parse` wrote it: no header starts with the columns point and status")
     csv.field_size_limit(_MOST_CELL_CHARACTERS)
-    reader = csv.reader(io.StringIO(text[found.start() :], newline=""), delimiter=found[1], strict=True)
+    reader = csv.reader(
+        io.StringIO(text[found.start() :], newline=""), delimiter=found[1], skipinitialspace=True, strict=True
+    )
     header = [_unguarded(name.strip()) for name in next(reader)]
-    # A header retyped in capitals is put back; in ours, the case of a figure's name is kept.
-    header = header if KEYS[0] in header else [name.lower() for name in header]
+    # A header retyped in capitals or as words is put back; in ours, the spelling of a figure's name is kept.
+    header = header if KEYS[0] in header else [name.lower().replace(" ", "_") for name in header]
+    header = [plain if (plain := name.lower().replace(" ", "_")) in FIXED else name for name in header]
     rows = []
     for row in reader:
         if any(cell.strip() for cell in row):

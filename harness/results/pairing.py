@@ -25,9 +25,13 @@ def compare_outputs(samples: Samples, baseline: Samples, lossless: bool) -> Row:
     matches = [match(record, baseline) for record in samples.records]
     # A sample matches only if every repeat does.
     match_rate = average(np.floor(samples.averaged([equal for equal, _ in matches])))
-    changes = samples["score"] - baseline.aligned(baseline["score"], samples.place)
-    certain = lossless and match_rate == 1
-    change = bootstrap.mean(changes) if certain else bootstrap.bounded_mean(changes, -100, 100)
+    ours, theirs = samples["score"], baseline.aligned(baseline["score"], samples.place)
+    if lossless and match_rate == 1:
+        change = bootstrap.mean(ours - theirs)
+    else:
+        # A sample can gain or lose about as much as the best one scores.
+        reach = np.nanmax([0, *ours, *theirs]) or 100
+        change = bootstrap.bounded_mean(ours - theirs, -100, 100, float(reach))
     their_lengths = baseline.aligned(baseline["new_tokens"], samples.place)
     return {
         "match_rate": match_rate,

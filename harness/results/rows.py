@@ -46,8 +46,6 @@ def point_rows(pair: Pair, by: str | None = None) -> Iterator[Row]:
             "hardware": run.hardware,
             "command": shlex.join(["harness", *run.point.command]) if run.point.command else None,
         }
-        if run.outcome:
-            row |= {figure_column(name, settings(run)): value for name, value in run.outcome.figures.items()}
         # A mean over some of the samples would pass for a mean over all of them.
         if run.status == "ok":
             row |= measures(samples, settings(run))
@@ -55,6 +53,8 @@ def point_rows(pair: Pair, by: str | None = None) -> Iterator[Row]:
             if beside := pairing.interleaved_baseline(samples):
                 row |= pairing.compare_times(samples, beside) | {"pairing": "interleaved"}
             row["warnings"] = "; ".join(cautions(row, pair, samples)) or None
+        for name, value in run.outcome.figures.items() if run.outcome else ():
+            row.setdefault(figure_column(name, settings(run)), value)
         yield row | ({by: group} if by else {})
 
 
@@ -107,8 +107,9 @@ def _comparison(pair: Pair, samples: Samples) -> Row:
     if pair.baseline is None or baseline is None:
         return {}
     row = pairing.compare_outputs(samples, baseline, bool(run.setting("lossless")))
-    # A model of some machine says nothing against a measurement of this one.
-    comparable = run.hardware and run.hardware == pair.baseline.hardware and run.setting("timing") != "modelled"
-    if comparable and not any(record.get("paired") for record in samples.records):
+    # A replay's times may describe any machine, so it is compared only with the baseline that it models beside itself.
+    ran_here = run.setting("timing") != "modelled" or any(samples.outputs.values())
+    alike = run.hardware and run.hardware == pair.baseline.hardware
+    if ran_here and alike and not any(record.get("paired") for record in samples.records):
         row |= pairing.compare_times(samples, baseline) | {"pairing": "separate"}
     return row

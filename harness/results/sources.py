@@ -55,7 +55,7 @@ def source_paths(sources: Sequence[Source]) -> list[Path]:
 
 
 def open_runs(directories: Iterable[Path]) -> list[Run]:
-    runs = []
+    runs: list[Run] = []
     for directory in directories:
         folders = point_folders(directory)
         require(folders, f"{directory} holds no points: give the `output` folder of a run")

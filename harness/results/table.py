@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from math import isfinite
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
-from harness.errors import UserError, require
+from harness.errors import UserError, require, require_choice
 from harness.results import columns as names
+from harness.results.folder import Status
 from harness.results.measures import Row
 
 if TYPE_CHECKING:
@@ -41,11 +42,10 @@ class Table:
         """Every fixed column is there, measured or not."""
         measures = names.SAMPLE_MEASURES if per_sample else names.POINT_MEASURES
         notes = names.SAMPLE_NOTES if per_sample else names.POINT_NOTES
-        seen = {name for block in blocks for name in chain(block.shared, block.own)}
-        figures = sorted(seen - set(notes), key=lambda name: name.replace("_low", "_0").replace("_high", "_1"))
+        blocks = _in_reading_order(blocks, settings)
+        figures = {name: None for block in blocks for name in chain(block.shared, block.own) if name not in notes}
         knobs = sorted(settings, key=lambda name: ("." not in name, not names.is_workload(name), name))
         order = dict.fromkeys((*names.KEYS, *by, *names.FIRST_SETTINGS, *knobs, *measures, *figures, *notes))
-        blocks = _in_reading_order(blocks, settings)
         return cls(
             {name: typed(name, [*chain.from_iterable(block.column(name) for block in blocks)]) for name in order}
         )
@@ -58,8 +58,13 @@ class Table:
     @classmethod
     def checked(cls, columns: dict[str, list[Any]]) -> "Table":
         """For columns that come from outside."""
-        for name in (*names.KEYS, "model", "method", "timing"):
-            require(name in columns, f"not a table that `harness parse` wrote: it has no column '{name}'")
+        landmarks = [*names.KEYS, "model", "method", "timing"]
+        for name in landmarks:
+            require(name in columns, f"not a table as `harness parse` wrote it: it has no column '{name}'")
+        in_order = [name for name in columns if name in landmarks] == landmarks
+        require(in_order, f"the columns {', '.join(landmarks)} mark where the settings stand: keep them in that order")
+        for status in set(columns["status"]):
+            require_choice("status", status, get_args(Status))
         newest = max(filter(None, typed("format", columns.get("format", []))), default=0)
         require(
             newest <= names.TABLE_FORMAT,
@@ -96,6 +101,9 @@ class Table:
 
     def distinct(self, name: str) -> list[Any]:
         return sorted({value for value in self.columns.get(name, ()) if value is not None})
+
+    def holds_text(self, name: str) -> bool:
+        return any(isinstance(value, str | bool) for value in self.columns[name])
 
     def frame(self) -> "pd.DataFrame":
         import pandas as pd

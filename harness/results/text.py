@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from harness.results.columns import caption
-from harness.results.display import cell, headline_columns, remarks
+from harness.results.display import cell, headline_columns, remarks, with_labels
 from harness.results.folder import PointFolder
 from harness.results.runs import Run
 from harness.results.sources import tabulate
@@ -30,7 +30,7 @@ def summary(output_dir: Path | str, point_ids: Iterable[str]) -> str:
         return "No point has run."
     others = {run.baseline_id for run in runs} - {run.point.point for run in runs}
     stored = [PointFolder(Path(output_dir) / point_id) for point_id in others if point_id]
-    table = tabulate(runs, runs + [Run.open(folder) for folder in stored if folder.path.is_dir()])
+    table = with_labels(tabulate(runs, runs + [Run.open(folder) for folder in stored if folder.path.is_dir()]))
     lines = [to_text(table, headline_columns(table)).rstrip("\n"), *map(one_line, remarks(table))]
     if len(folders) > len(runs):
         lines.append(f"{len(folders) - len(runs)} more points and their warnings: harness parse {output_dir}")
@@ -49,7 +49,7 @@ def to_text(table: Table, names: list[str]) -> str:
 def to_markdown(table: Table, names: list[str]) -> str:
     header, *body = _grid(table, names, names, lambda text: _MARKDOWN_SPECIALS.sub(r"\\\g<0>", text))
     rule = [
-        "-" * max(len(title) - 1, 1) + ("-" if _is_text(table, name) else ":")
+        "-" * max(len(title) - 1, 1) + ("-" if table.holds_text(name) else ":")
         for title, name in zip(header, names, strict=True)
     ]
     return "".join(f"| {' | '.join(line)} |\n" for line in [header, rule, *body])
@@ -61,13 +61,9 @@ def to_latex(table: Table, names: list[str]) -> str:
     header, *body = [
         " & ".join(line) + r" \\" for line in _grid(table, names, titles, lambda text: text.translate(_LATEX))
     ]
-    alignment = "".join("l" if _is_text(table, name) else "r" for name in names)
+    alignment = "".join("l" if table.holds_text(name) else "r" for name in names)
     lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", header, r"\midrule", *body, r"\bottomrule"]
     return "\n".join([*lines, "\\end{tabular}\n"])
-
-
-def _is_text(table: Table, name: str) -> bool:
-    return any(isinstance(value, str | bool) for value in table.columns[name])
 
 
 def _grid(table: Table, names: list[str], titles: list[str], escape: Callable[[str], str]) -> list[tuple[str, ...]]:
@@ -76,6 +72,6 @@ def _grid(table: Table, names: list[str], titles: list[str], escape: Callable[[s
     padded = []
     for name, title in zip(names, titles, strict=True):
         cells = [escape(one_line(text)) for text in (title, *(cell(row, name, name in settings) for row in rows))]
-        width, pad = max(map(len, cells)), str.ljust if _is_text(table, name) else str.rjust
+        width, pad = max(map(len, cells)), str.ljust if table.holds_text(name) else str.rjust
         padded.append([pad(text, width) for text in cells])
     return list(zip(*padded, strict=True))

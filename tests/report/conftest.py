@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from benchmarks.simulated import simulate, write_point
@@ -25,7 +27,8 @@ def sweep(tmp_path_factory):
         add({"method": "trim", "trim.rate": rate}, loss, speedup=speedup, kept=rate, hit_rate=rate)
     add({"method": "draft", "lossless": True}, speedup=2.5)
     add({"method": "send", "timing": "emulated"}, 2, speedup=0.5, kept=0.2)
-    add({"method": "replay", "timing": "modelled"}, speedup=50, kept=0.01)
+    replayed = [replace(record, output_ids=None, score=None) for record in simulate(12, speedup=50, kept=0.01)]
+    write_point(folder, replayed, {"method": "replay", "timing": "modelled"})
     write_point(folder, [], {"method": "trim", "trim.rate": 1}, Outcome("failed", MARKUP, f"Traceback\n{MARKUP}"))
     write_point(folder, simulate(2), {"method": "trim", "trim.rate": 0.75}, outcome=None)
     return folder

@@ -51,7 +51,9 @@ def test_text_stays_text_in_a_spreadsheet(folder, tmp_path):
 @settings(max_examples=60)
 @given(st.lists(st.text(st.sampled_from("'=-+@ \t\r\n\",;a1")) | st.text(), min_size=1, max_size=4), st.floats())
 def test_any_output_and_number_survive_a_csv(tmp_path_factory, texts, number):
-    rows = [{"point": "1e5", "output_text": text, "output_ids": "[]", "score": number} for text in texts]
+    rows = [
+        {"point": "1e5", "status": "ok", "output_text": text, "output_ids": "[]", "score": number} for text in texts
+    ]
     table = Table.of(list(map(Block, rows)), [], per_sample=True)
     path = tmp_path_factory.getbasetemp() / "any.csv"
     path.write_bytes(to_csv(table))
@@ -71,6 +73,7 @@ def with_decimal_comma(cell):
 SAVED_OTHERWISE = {
     "byte-order mark and CRLF": lambda text: "\ufeff" + resaved(text),
     "title and empty rows": lambda text: "My results,,\n\n" + text.replace("\n", "\n,,,\n\n"),
+    "spaces after commas": lambda text: text.replace(",", ", ").replace("cache_rate", "Cache Rate"),
     "tabs": lambda text: resaved(text, "\t"),
     "semicolons and decimal commas": lambda text: resaved(text, ";", with_decimal_comma),
     "capitals": lambda text: text.partition("\n")[0].upper() + "\n" + text.partition("\n")[2].replace("True", "TRUE"),
@@ -87,7 +90,9 @@ def test_a_table_saved_by_another_program_reads_the_same(tmp_path, change):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"a,b\n1,2\n", "not a table that `harness parse` wrote"),
+        (b"a,b\n1,2\n", "not a table as `harness parse` wrote it"),
+        (b"point,status,timing,model,method\n", "keep them in that order"),
+        (b"point,status,model,method,timing\np,OK,m,none,measured\n", "did you mean 'ok'"),
         (b"point,status,model\n", "no column 'method'"),
         (b"point,status,model,method,timing,format\np,ok,m,none,measured,2\n", "has format 2.*upgrade"),
         (b'point,status,model,method,timing,ttft_ms\np,ok,m,none,measured,"1,234"\n', "'ttft_ms' holds '1,234'"),

@@ -93,6 +93,16 @@ def test_another_output_length_is_no_speedup(tmp_path, length):
     assert np.isnan(row.throughput_speedup)
 
 
+@pytest.mark.parametrize(("lossless", "bound"), [(False, 0.3085 * 8), (True, 0)])
+def test_equal_scores_prove_no_loss_only_for_a_lossless_method(tmp_path, lossless, bound):
+    records = [replace(record, score=8.0) for record in simulate(10)]
+    write_point(tmp_path, records)
+    write_point(tmp_path, records, METHOD | {"lossless": lossless})
+    assert method_row(tmp_path)[["score_change_low", "score_change_high"]].tolist() == pytest.approx(
+        [-bound, bound], abs=0.01
+    )
+
+
 def test_repeats_do_not_narrow_an_interval(tmp_path):
     for repeats in (1, 5):
         for seed, columns in enumerate([{}, METHOD]):
@@ -154,13 +164,19 @@ def test_times_from_unlike_hardware_are_not_paired_but_outputs_are(tmp_path):
     assert "other hardware" in row.warnings
 
 
-def test_a_model_is_not_paired_with_a_measurement_and_needs_no_tokens(tmp_path):
+def test_a_replay_is_not_paired_with_a_measurement_and_needs_no_tokens(tmp_path):
     write_point(tmp_path, simulate(4))
     replayed = [replace(record, output_ids=None, output_text=None) for record in simulate(4, speedup=9, hit_rate=0.5)]
     write_point(tmp_path, replayed, METHOD | {"timing": "modelled", "lossless": True})
     row = method_row(tmp_path)
     assert row[["speedup", "match_rate", "empty_rate", "warnings"]].isna().all()
     assert row[["ttft_ms", "decode_hit_rate"]].notna().all()
+
+
+def test_a_live_run_over_a_modelled_link_is_paired(tmp_path):
+    write_point(tmp_path, simulate(4))
+    write_point(tmp_path, simulate(4, speedup=3), METHOD | {"timing": "modelled"})
+    assert method_row(tmp_path)[["timing", "speedup"]].tolist() == ["modelled", pytest.approx(3)]
 
 
 @pytest.mark.parametrize(("lossless", "temperature", "loud"), [(True, 0, True), (True, 0.7, False), (False, 0, False)])
