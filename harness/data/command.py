@@ -42,7 +42,11 @@ def score(argv: list[str]) -> None:
     if arguments.scorer:
         require_choice("scorer", arguments.scorer, registry.scorers())
     settings = _settings(arguments.folder.expanduser())
-    scores = {name: _score_setting(name, setting, arguments) for name, setting in settings.items()}
+    scores = {}
+    for name, setting in settings.items():
+        if apart := _columns_apart(setting, list(settings.values())):
+            _note(f"{name} is {apart}")
+        scores[name] = _score_setting(name, setting, arguments)
     print(json.dumps(scores.get("", scores), indent=2))
 
 
@@ -66,6 +70,11 @@ def _finished_runs(folder: Path) -> dict[str, Setting]:
     for why in left_out:
         _note(f"left out: {why}")
     return settings
+
+
+def _columns_apart(setting: Setting, among: list[Setting]) -> str:
+    differing = (item for item in setting.columns.items() if any(item not in other.columns.items() for other in among))
+    return " ".join(f"{key}={value}" for key, value in differing)
 
 
 def _score_setting(name: str, setting: Setting, arguments: argparse.Namespace) -> dict[str, Any]:

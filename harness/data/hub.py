@@ -48,8 +48,8 @@ def hub_file(repo: str, commit: str, name: str) -> Path:
 
 
 def _unreachable(what: str, error: Exception) -> DatasetUnreachable:
-    cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
-    return DatasetUnreachable(f"cannot get {what} from the hub; dataset.path reads a local copy: {cause:.200}")
+    cause = (str(error.__cause__ or error).strip().splitlines() or [type(error).__name__])[0]
+    return DatasetUnreachable(f"cannot get {what} from the hub; dataset.path reads a local copy: {cause}")
 
 
 @dataclass(frozen=True)

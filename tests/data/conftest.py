@@ -2,6 +2,10 @@ import json
 
 import pytest
 
+from harness.job import Job, ModelShelf
+from harness.models import ModelConfig
+from harness.point import Point, Workload
+
 
 @pytest.fixture(autouse=True)
 def no_data_folder(monkeypatch):
@@ -23,10 +27,24 @@ def write(tmp_path):
     return save
 
 
+@pytest.fixture(scope="module")
+def job_for(tmp_path_factory):
+    """`job_for(dataset, **workload)` is a baseline's job on a small real model."""
+    from tests.support.running import SMOLLM2_135M
+
+    shelf, artifacts = ModelShelf(), tmp_path_factory.mktemp("artifacts")
+
+    def build(dataset, **keys):
+        workload = Workload(device="cpu", dtype="float32", **keys)
+        return Job(Point("p", "p", ModelConfig(SMOLLM2_135M), dataset, workload, ()), shelf, artifacts)
+
+    return build
+
+
 @pytest.fixture
 def load():
-    def validated_and_loaded(dataset, limit=None, seed=0, tokenizer=None):
+    def validated_and_loaded(dataset, limit=None, seed=0):
         dataset.validate()
-        return dataset.load(limit, seed, tokenizer)
+        return dataset.load(limit, seed, None)
 
     return validated_and_loaded

@@ -73,6 +73,7 @@ def test_runs_are_scored_again_and_exported(shared_data, store_run, score, tmp_p
     by_setting = score(tmp_path / "runs")
     assert list(by_setting.values()) == [{"lcc": 50}, {"lcc": 50, "trec": 50}]
     assert "left out: broken is failed" in score.notes
+    assert f"{next(iter(by_setting))} is method=lossy\n" in score.notes
     export = [str(tmp_path / "runs"), "-o", str(tmp_path / "out")]
     command.export(export)
     assert score(tmp_path / "out") == {f"pred/{name}": scores for name, scores in by_setting.items()}

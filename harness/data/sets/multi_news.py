@@ -56,7 +56,7 @@ def _events(files: list[Path]) -> Iterator[tuple[str, str]]:
     for number, pair in enumerate(zip_longest(*map(_lines, files)), 1):
         if "".join(filter(None, pair)).strip():
             require(None not in pair, f"{files[0]} and {files[1]} must pair line by line, but one lacks line {number}")
-            yield pair
+            yield pair[0], pair[1]
 
 
 def _lines(file: Path) -> Iterator[str]:

@@ -2,7 +2,6 @@
 
 import random
 from dataclasses import asdict, dataclass
-from datetime import date
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,6 @@ from harness.data.scoring import Rescorable
 from harness.data.selection import samples_digest
 from harness.digest import derived_seed
 from harness.errors import require
-from harness.models import ModelConfig
 from harness.registry import register
 
 _VERSION = 1  # of the wording below
@@ -122,8 +120,5 @@ def _sentence_start(words: list[str], near: int) -> int:
 
 def _prompt_tokens(tokenizer: Any, text: str) -> int:
     if tokenizer.chat_template:
-        turn = [{"role": "user", "content": text}]
-        # Some templates print the date, and a sample must not change overnight.
-        today = date.fromisoformat(ModelConfig.template_date).strftime
-        text = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True, strftime_now=today)
+        text = tokenizer.render_chat([("user", text)])
     return len(tokenizer(text, add_special_tokens=not tokenizer.chat_template, verbose=False)["input_ids"])

@@ -15,24 +15,12 @@ def test_prompts_are_few_by_default_and_some_share_a_context(load):
     assert min(Counter(sample.context for sample in everything).values()) >= 3
 
 
-@pytest.fixture(scope="module")
-def source():
-    from harness.engine import ModelSource
-    from harness.models import ModelConfig
-    from tests.support.running import SMOLLM2_135M
-
-    return ModelSource(ModelConfig(SMOLLM2_135M), "float32")
-
-
 @pytest.mark.real_model
 @pytest.mark.parametrize("length", [128, 1000, 8000])
-def test_a_needle_prompt_has_the_asked_length_and_depth(source, load, length):
-    from harness.engine import Prompter
-    from harness.point import Workload
-
+def test_a_needle_prompt_has_the_asked_length_and_depth(job_for, length):
     dataset = Needle(length=length)
-    for depth, sample in zip((0, 0.5, 1), load(dataset, 3, tokenizer=source.tokenizer).samples, strict=True):
-        request = Prompter(source, Workload()).request(sample)
+    job = job_for(dataset, limit=3)
+    for depth, sample, request in zip((0, 0.5, 1), job.samples, job.requests, strict=True):
         assert length - 3 <= len(request.prompt) <= length
         assert not request.truncated
         (code,) = sample.answers
@@ -42,9 +30,9 @@ def test_a_needle_prompt_has_the_asked_length_and_depth(source, load, length):
 
 
 @pytest.mark.real_model
-def test_needle_is_seeded_and_takes_a_filler_file(source, load, write):
+def test_needle_is_seeded_and_takes_a_filler_file(job_for, write):
     dataset = Needle(length=200, depth=0.5, path=write("hay.txt", "Grass grows. Rain falls."))
-    first, again, other = (load(dataset, 1, seed, source.tokenizer).samples[0] for seed in (0, 0, 1))
+    first, again, other = (job_for(dataset, limit=1, seed=seed).samples[0] for seed in (0, 0, 1))
     assert first == again
     assert first.answers != other.answers
     assert first.context.count("Grass grows.") > 10
@@ -52,7 +40,7 @@ def test_needle_is_seeded_and_takes_a_filler_file(source, load, write):
     write("hay.txt", "Snow falls.")
     assert dataset.identity(1, 0) != before
     with pytest.raises(UserError, match="too short"):
-        load(Needle(length=20), tokenizer=source.tokenizer)
+        list(job_for(Needle(length=20)).requests)
 
 
 @pytest.mark.parametrize("keys", [{"length": 0}, {"length": 10**9}, {"depth": 50}, {"path": "missing.txt"}])

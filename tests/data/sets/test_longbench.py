@@ -73,34 +73,30 @@ def test_refusals_come_while_planning(write, tmp_path, keys, templates, message)
 
 
 @pytest.mark.real_model
-def test_every_task_runs_on_a_real_model(shared_data, load, tmp_path):
-    from harness.job import Job, ModelShelf
-    from harness.models import ModelConfig
-    from harness.point import Point, Workload
-    from tests.support.running import SMOLLM2_135M
-
-    shelf = ModelShelf()
-    workload = Workload(limit=1, max_new_tokens=2, max_prompt_tokens=32, device="cpu", dtype="float32")
+def test_every_task_runs_on_a_real_model(shared_data, job_for):
     for task in TASKS:
         dataset = LongBench(str(shared_data / "longbench"), task=task)
-        job = Job(Point(task, task, ModelConfig(SMOLLM2_135M), dataset, workload, ()), shelf, tmp_path)
-        (record,) = job.run_with(())
+        (record,) = job_for(dataset, limit=1, max_new_tokens=1, max_prompt_tokens=16).run_with(())
         assert record.truncated and record.new_tokens and 0 <= record.score <= 100
         assert record.reference["task"] == task
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize("task", ["samsum", "triviaqa", "trec", "lcc"])
-def test_an_output_that_would_begin_with_a_newline_is_not_emptied(shared_data, load, engine_for, task):
-    from harness.engine import Prompter, Sampling, generate
-    from harness.point import Workload
-    from tests.support.running import SMOLLM2_135M
+def test_a_long_prompt_is_cut_to_the_published_limit(shared_data, job_for):
+    job = job_for(LongBench(str(shared_data / "longbench"), task="trec"), limit=1)
+    (request,) = job.requests
+    assert len(request.prompt) == pytest.approx(7500, abs=2)  # the model's context is 8,192
+    assert job.source.tokenizer.decode(request.prompt).endswith(request.sample.question)
 
-    engine = engine_for(SMOLLM2_135M)
+
+@pytest.mark.real_model
+@pytest.mark.parametrize("task", ["samsum", "triviaqa", "lcc"])
+def test_an_output_that_begins_with_a_newline_is_not_emptied(shared_data, job_for, task):
     dataset = LongBench(str(shared_data / "longbench"), task=task)
-    sample = replace(load(dataset, 1).samples[0], context="", question="one\ntwo\none\ntwo\none\ntwo\none")
-    request = Prompter(engine.source, Workload(max_new_tokens=4)).request(sample)
-    (row,) = generate(engine, [request], (), Sampling(0, 1), 8192).rows
-    assert row.text.startswith("\n") == (task != "samsum")
-    assert row.text.strip()
+    job = job_for(dataset, limit=1, max_new_tokens=6)
+    (sample,) = job.samples
+    job.samples = [replace(sample, context="", question="one\ntwo\none\ntwo\none\ntwo\none")]
+    (record,) = job.run_with(())
+    assert record.output_text.startswith("\n")
+    assert record.output_text.strip()
     assert dataset.score(sample, "\n" + sample.answers[0]).score == pytest.approx(100)
