@@ -12,6 +12,8 @@ _HOMES = {
     "Seam": "harness.method",
     "Dataset": "harness.data.base",
     "Sample": "harness.data.base",
+    "Loaded": "harness.data.base",
+    "Scored": "harness.data.base",
     "Scorer": "harness.data.base",
     "UserError": "harness.errors",
 }

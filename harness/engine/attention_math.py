@@ -1,5 +1,6 @@
 """Attention that never copies a grouped-query model's keys. Tensors are [rows, heads, tokens, size]."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -32,6 +33,10 @@ class Scoring:
         else:
             bias = distance.abs() * -self.slopes.to(distance.device).view(1, -1, 1, 1)
         return bias if self.window is None else bias.masked_fill_(distance >= self.window, -torch.inf)
+
+
+# Takes a layer's index, then its queries, keys and values.
+Attend = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor, Scoring], torch.Tensor]
 
 
 def attend_causally(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float) -> torch.Tensor:

@@ -10,9 +10,9 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from harness.engine.attention_math import Scoring
+from harness.engine.attention_math import Attend, Scoring
 from harness.engine.device import Device
-from harness.engine.wiring import Attend, MixExperts
+from harness.engine.wiring import MixExperts
 from harness.errors import require
 
 _RUNS_TO_RECORD_A_GRAPH = 3  # one warms up, one records, one replays

@@ -8,12 +8,12 @@ import torch
 from transformers import AttentionInterface, PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 
-from harness.engine.attention_math import Scoring
+from harness.engine import adapters
+from harness.engine.attention_math import Attend, Scoring
 from harness.engine.experts import expert_layers
 from harness.errors import UserError, require
 
 _NAME = "harness"
-Attend = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor, Scoring], torch.Tensor]
 MixExperts = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
@@ -22,7 +22,9 @@ def connect(model: PreTrainedModel, attend: Attend, mix_experts: MixExperts) -> 
     config = model.config
     require(not getattr(config, "alibi", False), "Falcon's ALiBi variants are not supported; its rotary ones are")
     if config.model_type == "mpt":
-        return _connect_mpt(model, attend)
+        return adapters.connect_mpt(model, attend)
+    if config.model_type == "falcon":
+        adapters.connect_older_falcon(model, attend)
     AttentionInterface.register(_NAME, _attention)
     ExpertsInterface.register(_NAME, _experts)
     layer_windows = windows(config)
@@ -73,21 +75,3 @@ def _attention(
 
 def _experts(module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
     return module.harness_mix(hidden_states, top_k_index, top_k_weights)
-
-
-def _connect_mpt(model: PreTrainedModel, attend: Attend) -> dict[str, Any]:
-    """MPT has no attention interface, so its attention modules get a forward that uses their own projections."""
-    slopes = -model.base_model.build_mpt_alibi_tensor(model.config.n_heads, 2)[:, 0, 0]
-
-    def forward(module: Any, hidden_states: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, None]:
-        projected = module.Wqkv(hidden_states)
-        if module.clip_qkv:
-            projected = projected.clamp(-module.clip_qkv, module.clip_qkv)
-        queries, keys, values = projected.unflatten(-1, (3, module.n_heads, -1)).permute(2, 0, 3, 1, 4)
-        mixed = attend(module.layer_idx, queries, keys, values, Scoring(module.softmax_scale, slopes=slopes))
-        return module.out_proj(mixed.transpose(1, 2).flatten(2)), None
-
-    for block in model.base_model.blocks:
-        block.attn.forward = partial(forward, block.attn)
-    # A ready-made mask, which nothing reads, stops the model from building a square one.
-    return {"attention_mask": torch.zeros(1, 1, 1, 1, dtype=torch.bool)}
