@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from harness.engine import Device
+from harness.errors import require
 
 _BLOCK = 64  # weights that share a scale
 Tensors = dict[str, torch.Tensor]
@@ -26,5 +27,45 @@ class Encoding:
         return slot
 
 
-def encoding_for(bits: int | None, weights: Mapping[str, torch.Tensor], dtype: torch.dtype) -> Encoding:
-    return Encoding(weights, dtype)
+class Quantised(Encoding):
+    """Matrices in blockwise 8-bit or NF4. A slot holds the codes too, so each use expands them."""
+
+    def __init__(self, weights: Mapping[str, torch.Tensor], dtype: torch.dtype, bits: int) -> None:
+        from bitsandbytes import functional
+
+        super().__init__(weights, dtype)
+        self._bits, self._library = bits, functional
+        self._matrices = {name: shape for name, shape in self._shapes.items() if len(shape) == 2}
+        whole = all(shape[1] % _BLOCK == 0 for shape in self._matrices.values())
+        require(whole, f"expert_cache.expert_bits needs experts whose widths are multiples of {_BLOCK}")
+        self._code = functional.create_dynamic_map()
+
+    def layout(self) -> Tensors:
+        layout = super().layout()
+        for name, (rows, columns) in self._matrices.items():
+            layout[name] = torch.empty(rows, columns * self._bits // 8, dtype=torch.uint8, device="meta")
+            layout[f"{name}_scales"] = torch.empty(rows * columns // _BLOCK, dtype=torch.float32, device="meta")
+        return layout
+
+    def encode(self, weights: Tensors, device: Device) -> Tensors:
+        encoded = dict(weights)
+        self._code = self._code.to(device.torch)
+        for name in self._matrices:
+            weight = weights[name].to(device.torch).contiguous()
+            if self._bits == 4:
+                codes, state = self._library.quantize_4bit(weight, blocksize=_BLOCK, quant_type="nf4")
+            else:
+                codes, state = self._library.quantize_blockwise(weight, self._code, blocksize=_BLOCK)
+            encoded |= {name: codes, f"{name}_scales": state.absmax}
+        return encoded
+
+    def decode(self, slot: Tensors) -> Tensors:
+        return {name: self._expand(slot, name) if name in self._matrices else slot[name] for name in self._shapes}
+
+    def _expand(self, slot: Tensors, name: str) -> torch.Tensor:
+        state = self._library.QuantState(
+            slot[f"{name}_scales"], self._shapes[name], self._code, _BLOCK, quant_type="nf4", dtype=self._dtype
+        )
+        if self._bits == 4:
+            return self._library.dequantize_4bit(slot[name].view(-1, 1), state)
+        return self._library.dequantize_blockwise(slot[name], state)

@@ -17,3 +17,13 @@ class OffloadedExperts:
         from methods.expert_cache.slow_tier import load_offloaded
 
         return load_offloaded(source, device, self.bits)
+
+
+@dataclass(frozen=True)
+class OffloadedLayers:
+    cache_rate: float
+
+    def __call__(self, source: "ModelSource", device: "Device") -> "PreTrainedModel":
+        from methods.expert_cache.layer_offload import load_with_accelerate
+
+        return load_with_accelerate(source, device, self.cache_rate)

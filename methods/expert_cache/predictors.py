@@ -8,8 +8,7 @@ import torch.nn.functional as F
 
 from harness.engine import Engine, ExpertLayer, Routing, Runtime
 from harness.errors import require
-from methods.expert_cache.knobs import ExpertCache
-from methods.expert_cache.stride import on_routing, stride_plan
+from methods.expert_cache.stride import Stride, on_routing
 
 Scores = dict[int, list[float]]  # by target layer: each expert's score, summed over the pass's tokens
 Sink = Callable[[int, Callable[[], Scores]], None]  # takes the moment, and the prediction to be made at it
@@ -25,12 +24,10 @@ class Predictor(Runtime):
 class RouterPredictor(Predictor):
     """Applies later layers' own routers to this layer's router input."""
 
-    def __init__(self, engine: Engine, knobs: ExpertCache, sink: Sink) -> None:
+    def __init__(self, engine: Engine, stride: Stride, sink: Sink) -> None:
         self._sink = sink
         self._routers = [_Router(engine, layer) for layer in engine.expert_layers]
-        interval, window = knobs.layer_predict_interval, knobs.layer_predict_max_window
-        assert interval and window
-        self._plan = stride_plan(len(self._routers), interval, window, knobs.limit_layer_0_window or window, nearest=1)
+        self._plan = stride.plan(len(self._routers))
 
     def routed(self, layer: int, routing: Routing) -> None:
         if layer in self._plan:
@@ -71,10 +68,3 @@ class _Router:
         else:
             scores = logits.float().sigmoid() + self._correction.view(-1)
         return scores.tolist()[0] if len(scores) == 1 else scores.sum(dim=0).tolist()
-
-
-def build_predictor(engine: Engine, knobs: ExpertCache, sink: Sink) -> Predictor:
-    knobs = knobs.in_force()
-    if not knobs.prefetches:
-        return Predictor()
-    return RouterPredictor(engine, knobs, sink)

@@ -60,7 +60,7 @@ class Scheduler:
     def __init__(
         self, knobs: "ExpertCache", geometry: Geometry, clock: Callable[[], float], future: Future | None = None
     ) -> None:
-        self.knobs = knobs = knobs.in_force()
+        self.knobs = knobs = knobs.with_switches()
         self.pieces = len(geometry.piece_bytes)
         self.loads: dict[int, Load] = {}
         self.stages = fresh_counts()

@@ -1,8 +1,9 @@
 """The fast tier: a fixed pool of slots, which is all that an expert's computation reads."""
 
 from harness.engine import Device
+from methods.expert_cache.encodings import Tensors
 from methods.expert_cache.scheduler import Transfer
-from methods.expert_cache.slow_tier import SlowTier, Tensors, pieces_of
+from methods.expert_cache.slow_tier import SlowTier, pieces_of
 
 
 class Slots:
@@ -28,3 +29,8 @@ class Slots:
 
     def mark_read(self, slot: int) -> None:
         self._last_read[slot] = self._device.fence()
+
+    def free(self) -> None:
+        """At once: the runtime's hooks make cycles, which would keep the memory until the next collection."""
+        self._slots.clear()
+        self._targets.clear()

@@ -9,17 +9,17 @@ from tempfile import TemporaryFile
 import torch
 from transformers import PreTrainedModel
 
-from harness.engine import Device, ExpertLayer, ModelSource, expert_layers
+from harness.engine import Device, ExpertLayer, ModelSource
 from harness.errors import require
 from harness.paths import user_cache
+from methods.expert_cache.blocks import moe_layers
 from methods.expert_cache.checkpoint import Checkpoint
-from methods.expert_cache.encodings import Encoding, encoding_for
+from methods.expert_cache.encodings import Encoding, Quantised, Tensors
 from methods.expert_cache.geometry import Geometry
 
 _FUSED = "gate_up_proj"  # two weight tensors in one
 _ALIGNMENT = 256
 _TOP_K_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "num_experts_per_token")
-Tensors = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,12 @@ def _split(name: str, tensor: torch.Tensor) -> Sequence[torch.Tensor]:
 def load_offloaded(source: ModelSource, device: Device, bits: int | None) -> PreTrainedModel:
     """The model's `slow_tier` attribute holds the experts; their own parameters stay on the meta device."""
     model = source.skeleton()
-    layers = expert_layers(model)
-    require(layers, f"{source.settings.id} has no routed experts behind transformers' experts interface")
+    layers = moe_layers(model)
     shapes = [{name: getattr(layer.module, name).shape for name in layer.weight_names} for layer in layers]
     require(all(shape == shapes[0] for shape in shapes), "the expert cache needs all MoE layers to be of one shape")
     routed = {f"{layer.name}.{name}" for layer in layers for name in layer.weight_names}
-    encoding = encoding_for(bits, layers[0].weights(0), source.dtype)
+    like = layers[0].weights(0)
+    encoding = Encoding(like, source.dtype) if bits is None else Quantised(like, source.dtype, bits)
     layout = encoding.layout()
     top_k = next((k for key in _TOP_K_KEYS if (k := getattr(model.config.get_text_config(), key, None))), 1)
 

@@ -1,14 +1,10 @@
 """Writes what computation and the link did as Chrome trace events, which Perfetto opens."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import orjson
 
 from methods.expert_cache.scheduler import Transfer
-
-if TYPE_CHECKING:
-    from harness.job import Job
 
 FORMAT = 1
 _TRACKS = _PASSES, _COMPUTE, _LINK = "passes", "compute", "link"
@@ -23,14 +19,6 @@ class Timeline:
         self.path, self._experts = path, experts
         self._spans: list[tuple[str, str, str, float, float]] = []
         self.restart(0.0)
-
-    @classmethod
-    def of(cls, job: "Job", experts: int) -> "Timeline":
-        folder = job.artifacts / "expert_cache"
-        folder.mkdir(parents=True, exist_ok=True)
-        timeline = cls(folder / f"timeline-{job.point.id}.json", experts)
-        job.figures["timeline"] = str(timeline.path)
-        return timeline
 
     def restart(self, origin_s: float) -> None:
         self._origin_s = origin_s

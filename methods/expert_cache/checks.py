@@ -1,0 +1,132 @@
+"""Refuses knobs that cannot work, before any weights load."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, fields
+from importlib.util import find_spec
+from math import inf
+
+from harness.errors import require, require_choice
+from harness.method import Method
+from harness.models import ModelFacts
+from harness.point import Workload
+from methods.expert_cache.geometry import Geometry
+from methods.expert_cache.knobs import PREDICTOR_KNOBS, STRIDE_KNOBS, ExpertCache
+from methods.expert_cache.policies import POLICIES
+from methods.expert_cache.stride import INPUT_MODES
+
+_LEAST = {
+    "num_predict_expert_per_layer": 0,
+    "max_prefetch_layer_distance": 1,
+    "limit_layer_0_num_predict": -1,
+    "layer_predict_interval": 1,
+    "layer_predict_max_window": 1,
+    "limit_layer_0_window": 1,
+}
+
+
+def check_knobs(knobs: ExpertCache, workload: Workload, others: tuple[Method, ...]) -> None:
+    check_ranges(knobs)
+    require(not workload.compile, "expert_cache cannot run with compile=true: a compiled model would not see its slots")
+    if knobs.mode == "accelerate":
+        _require_default(knobs, ("expert_bits", "trace_event", "module_trace_event"), "mode=accelerate")
+        return
+    if knobs.mode == "replay" or knobs.cache_policy == "min":
+        what = "expert_cache.mode=replay" if knobs.mode == "replay" else "expert_cache.cache_policy=min"
+        require(not others, f"{what} cannot be combined with another method: its trace is of the plain model")
+    if knobs.mode == "replay":
+        require(not workload.interleave, "expert_cache.mode=replay times nothing, so it cannot be interleaved")
+        _require_default(knobs, ["module_trace_event"], "mode=replay")
+    if knobs.trace_file is not None:
+        _check_trace(knobs)
+    if knobs.prefetches:
+        _check_predictor(knobs)
+    if knobs.expert_bits is not None:
+        require(find_spec("bitsandbytes"), "expert_cache.expert_bits needs bitsandbytes: install harness[quant]")
+
+
+def check_ranges(knobs: ExpertCache) -> None:
+    require(0 < knobs.cache_rate <= 1, f"cache_rate must be above 0 and at most 1, not {knobs.cache_rate:g}")
+    link = knobs.link_gbps
+    require(link is None or 0 < link < inf, f"expert_cache.link_gbps must be above 0, or null for no limit, not {link}")
+    require(
+        knobs.expert_bits in (None, 4, 8), f"expert_cache.expert_bits must be 8, 4 or null, not {knobs.expert_bits}"
+    )
+    for name, value in knobs.given(tuple(_LEAST)).items():
+        require(value >= _LEAST[name], f"expert_cache.{name} must be at least {_LEAST[name]}, not {value}")
+    choices: dict[str, Iterable[str]] = {
+        "mode": ("live", "replay", "accelerate"),
+        "cache_policy": POLICIES,
+        "predict_input_mode": INPUT_MODES,
+        "predictor_type": ("sep", "legacy"),
+    }
+    for name, value in knobs.given(tuple(choices)).items():
+        require_choice(f"expert_cache.{name}", value, choices[name])
+
+
+def check_model(knobs: ExpertCache, model: ModelFacts) -> None:
+    require(
+        model.experts, "expert_cache needs a mixture-of-experts model, and this one is dense: choose another method"
+    )
+    require(
+        not model.config.get("quantization_config"),
+        "expert_cache cannot read a quantised checkpoint: use the original, with expert_cache.expert_bits",
+    )
+    if knobs.mode == "accelerate":
+        return
+    Geometry(model.layers or 1, model.experts).capacities(knobs.cache_rate, knobs.per_layer_cache)
+    if knobs.prefetches and knobs.predictor_file is not None:
+        from methods.expert_cache.stored import read_header
+
+        trained_for = read_header(knobs.predictor_file, "predictor")["shape"]
+        shape = model_shape(model)
+        require(
+            trained_for == shape, f"{knobs.predictor_file} was trained for {trained_for}, but the model has {shape}"
+        )
+
+
+def model_shape(model: ModelFacts) -> str:
+    return f"{model.layers} layers of width {model.config.get('hidden_size')} with {model.experts} experts"
+
+
+def _check_trace(knobs: ExpertCache) -> None:
+    from methods.expert_cache.trace_files import given_trace
+
+    if knobs.mode != "replay":
+        require(
+            knobs.cache_policy == "min", "expert_cache.cache_trace_path is read by mode=replay and cache_policy=min"
+        )
+        require(
+            not knobs.reads_routing_log, "another tool's routing log can only be replayed: set expert_cache.mode=replay"
+        )
+    trace = given_trace(knobs)
+    trace.geometry.capacities(knobs.cache_rate, knobs.per_layer_cache)
+    if knobs.mode == "replay":
+        _require_default(knobs, ("expert_bits", *PREDICTOR_KNOBS), "a given trace, which fixes it")
+    if knobs.reads_routing_log:
+        reason = "a routing log, which holds no predictions, sizes or times"
+        require(not knobs.num_predict_expert_per_layer, f"nothing can be prefetched with {reason}")
+        _require_default(knobs, ("link_gbps", "trace_event"), reason)
+
+
+def _check_predictor(knobs: ExpertCache) -> None:
+    stride = knobs.stride()
+    if knobs.predictor_file is None:
+        reason = "the router predictor: run `harness train-predictor`, then set expert_cache.predictor_model_path"
+        require(
+            not (stride.predict_input_mode or stride.predictor_type),
+            f"an input mode or type does not apply to {reason}",
+        )
+        require(not stride.layer_predict_use_last_output, f"the last block's output is of no use to {reason}")
+        require(
+            stride.layer_predict_max_window > 1,
+            "the router predictor guesses later layers only: set expert_cache.layer_predict_max_window to 2 or more",
+        )
+    for name, value in knobs.given(STRIDE_KNOBS).items():
+        trained = asdict(stride)[name]
+        require(value == trained, f"{knobs.predictor_file} was trained with {name}={trained}, not {value}")
+
+
+def _require_default(knobs: ExpertCache, names: Iterable[str], reason: str) -> None:
+    defaults = {field.name: field.default for field in fields(knobs)}
+    for name in names:
+        require(getattr(knobs, name) == defaults[name], f"expert_cache.{name} does not apply to {reason}")
