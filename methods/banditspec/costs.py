@@ -17,6 +17,7 @@ _MOST_SURPRISE = 2.5  # standard deviations; a stall of the machine teaches no m
 _OPTIMISM = 0.5  # standard deviations
 _WARM_BACKLOG = 16  # tokens a row that a drafter reads along with its first step, at no cost worth counting
 _DRAFT_MEMORY = 8  # rounds
+_DRAFT_DISCOUNT = 0.9  # for each batch, so that a drafter which was slow once is tried again
 
 
 class VerifyCost:
@@ -69,6 +70,10 @@ class DraftCost:
         self._step = _Recent()
         self._token = _Recent()
 
+    def begin(self) -> None:
+        self._step.doubt()
+        self._token.doubt()
+
     def step(self) -> float:
         return self._step.value
 
@@ -87,6 +92,10 @@ class _Recent:
 
     def __init__(self) -> None:
         self._top = self._bottom = self.value = 0.0
+
+    def doubt(self) -> None:
+        """The value looks lower, and the next measurement counts for more."""
+        self._top, self._bottom, self.value = self._top / 2, self._bottom / 2, self.value * _DRAFT_DISCOUNT
 
     def add(self, top: float, bottom: float) -> None:
         kept = 1 - 1 / _DRAFT_MEMORY

@@ -41,6 +41,8 @@ class Informed(Policy):
         if not self._remember:
             self._forget()
         self._verify_cost.begin()
+        for cost in self._draft_costs.values():
+            cost.begin()
         for rates in self._guess_rates.values():
             rates.begin()
 

@@ -1,0 +1,69 @@
+"""Models with a handful of tokens, on which every drafter is often right and often wrong."""
+
+import json
+import random
+
+import torch
+from safetensors.torch import save_file
+
+from harness.engine import Request, Sampling, generate
+from methods.banditspec import BanditSpec
+from methods.banditspec.assembly import assemble
+
+TOKENS = 6
+SMALL = dict(vocab_size=TOKENS, bos_token_id=0, eos_token_id=0, pad_token_id=None)
+ALPHABET = '!"#$%&'  # the byte tokenizer's first tokens
+DRAFTERS = ("lookup", "suffix", "corpus", "model", "eagle")
+
+
+def prompt(length, seed=0):
+    return random.Random(seed).choices(range(TOKENS), k=length)
+
+
+def ragged_requests(count=4, **options):
+    """The third prompt is long enough that a network drafter reads it in a pass of its own."""
+    lengths = (9, 30, 90, 1)
+    return [Request(prompt(lengths[i % 4], i), 21 + 3 * i, seed=i, **options) for i in range(count)]
+
+
+def speculate(engine, requests, sampling=None, **knobs):
+    return generate(engine, requests, [assemble(BanditSpec(**knobs), engine)], sampling or Sampling())
+
+
+def outputs(batch):
+    return [row.output for row in batch.rows]
+
+
+def total(batch, ratio):
+    """A ratio's top and bottom, summed over the rows."""
+    return tuple(map(sum, zip(*(row.ratios.get(ratio, (0, 0)) for row in batch.rows), strict=True)))
+
+
+def save_published_head(folder, family="llama", vocabulary=TOKENS, **changes):
+    """Random weights under the names, and with the config keys, of the EAGLE authors' checkpoints."""
+    shapes = {
+        "embed_tokens.weight": (vocabulary, 32),
+        "fc.weight": (32, 64),
+        "layers.0.self_attn.q_proj.weight": (32, 32),
+        "layers.0.self_attn.k_proj.weight": (16, 32),
+        "layers.0.self_attn.v_proj.weight": (16, 32),
+        "layers.0.self_attn.o_proj.weight": (32, 32),
+        "layers.0.mlp.gate_proj.weight": (40, 32),
+        "layers.0.mlp.up_proj.weight": (40, 32),
+        "layers.0.mlp.down_proj.weight": (32, 40),
+        "layers.0.post_attention_layernorm.weight": (32,),
+    }
+    config = dict(model_type=family, vocab_size=vocabulary, hidden_size=32, intermediate_size=40, num_hidden_layers=1)
+    config |= dict(num_attention_heads=4, num_key_value_heads=2, rms_norm_eps=1e-5, rope_scaling=None)
+    if family == "qwen2":
+        shapes |= {"fc.bias": (32,)}
+        shapes |= {f"layers.0.self_attn.{part}_proj.bias": (32 if part == "q" else 16,) for part in "qkv"}
+        config |= dict(qkv_bias=True, rope_theta=1e6, sliding_window=131072, use_sliding_window=False)
+    else:
+        config |= dict(bias=False, rope_theta=5e5)
+    generator = torch.Generator().manual_seed(0)
+    folder.mkdir(exist_ok=True)
+    weights = {name: (torch.randn(shape, generator=generator) * 0.25).half() for name, shape in shapes.items()}
+    save_file(weights, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config | changes))
+    return folder

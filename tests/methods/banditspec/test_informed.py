@@ -1,0 +1,115 @@
+"""The default policy against a known text and a simulated clock."""
+
+from random import Random
+from types import SimpleNamespace
+
+import pytest
+
+from harness.engine import Draft, Request, Row, Verdict
+from methods.banditspec import BanditSpec
+from methods.banditspec.arms import parse_arms
+from methods.banditspec.assembly import assemble
+from methods.banditspec.bandits import Fixed
+from methods.banditspec.drafters import Drafter, agreeing
+from methods.banditspec.informed import Informed
+from methods.banditspec.runtime import Speculator
+
+PROMPT = 200
+
+
+def text(seed, copying=0.25, length=PROMPT + 200):
+    """New tokens, and now and then a stretch copied from earlier."""
+    random = Random(seed)
+    tokens = random.choices(range(300), k=PROMPT)
+    while len(tokens) < length:
+        start = random.randrange(len(tokens))
+        tokens += (
+            tokens[start : start + random.randint(2, 14)] if random.random() < copying else [random.randrange(300)]
+        )
+    return tokens[:length]
+
+
+def play(runtime, texts, token_cost, step_cost=0.0):
+    """The rows, and the time taken in passes over one token. The policy sees that time with noise."""
+    noise, spent = Random(0), 0.0
+    rows = [Row(i, Request(each[:PROMPT], len(each) - PROMPT), 0, None) for i, each in enumerate(texts)]
+    batch = SimpleNamespace(rows=rows, texts=texts)
+    runtime.prepare(batch)
+    for row in rows:
+        row.commit(texts[row.index][PROMPT : PROMPT + 1])
+    while live := [row for row in rows if row.finish_reason is None]:
+        verdicts = []
+        for row, draft in zip(live, runtime.propose(batch, live), strict=True):
+            rest = texts[row.index][PROMPT + len(row.output) :]
+            accepted = agreeing(iter(draft.tokens), rest)
+            verdicts.append(Verdict(row, len(draft.tokens), accepted, row.commit(rest[: accepted + 1])))
+        drafting = step_cost * max(verdict.drafted for verdict in verdicts)
+        verifying = 1 + token_cost * (sum(verdict.drafted + 1 for verdict in verdicts) - 1)
+        runtime.observe(batch, verdicts, drafting * 0.05, verifying * 0.05 * noise.lognormvariate(0, 0.05))
+        spent += drafting + verifying
+    runtime.finish(batch)
+    return rows, spent
+
+
+def time_of(runtime, token_cost, rows=1, step_cost=0.0):
+    batches = ([text(batch * rows + row) for row in range(rows)] for batch in range(4))
+    return sum(play(runtime, texts, token_cost, step_cost)[1] for texts in batches)
+
+
+@pytest.mark.parametrize(("token_cost", "rows"), [(0.02, 1), (0.2, 1), (0.9, 1), (0.1, 6)])
+def test_it_rivals_the_best_fixed_arm_whatever_verifying_costs(token_cost, rows):
+    arms = ("none", "suffix:1", "suffix:3", "suffix:7", "suffix:15")
+    best = min(time_of(assemble(BanditSpec("fixed", [arm]), None), token_cost, rows) for arm in arms)
+    assert time_of(assemble(BanditSpec(), None), token_cost, rows) < best / 0.95
+
+
+class Oracle(Drafter):
+    """Stands for a network: each of its tokens is right with a given chance."""
+
+    def __init__(self, chance):
+        self.chance, self.random = chance, Random(0)
+
+    def begin(self, batch):
+        self.texts = batch.texts
+
+    def draft(self, rows, lengths):
+        rests = (self.texts[row.index][PROMPT + len(row.output) :][:n] for row, n in zip(rows, lengths, strict=True))
+        return [Draft([token if self.random.random() < self.chance else -1 for token in rest]) for rest in rests]
+
+    def replay(self, row, longest):
+        return None
+
+
+@pytest.mark.parametrize(("chance", "step_cost"), [(0.8, 0.05), (0.8, 0.45), (0.8, 1.5), (0.1, 0.3)])
+def test_it_pays_for_a_drafter_only_as_far_as_that_is_worth_it(chance, step_cost):
+    arms, drafters = parse_arms(["model:0-4"], 4), {"model": Oracle(chance)}
+
+    def time_with(policy):
+        return time_of(Speculator(arms, drafters, lambda: policy, None), 0.02, step_cost=step_cost)
+
+    best = min(time_with(Fixed(arm)) for arm in arms)
+    assert time_with(Informed(arms, drafters, timed=True, remember=True, quota=None)) < best / 0.95
+
+
+def test_a_drafter_that_was_slow_once_is_tried_again():
+    arms, drafters = parse_arms(["model:0-4"], 4), {"model": Oracle(0.9)}
+    runtime = Speculator(arms, drafters, lambda: Informed(arms, drafters, timed=True, remember=True, quota=None), None)
+    play(runtime, [text(0)], 0.02, step_cost=3)
+    times = [play(runtime, [text(0, length=PROMPT + 30)], 0.02, step_cost=0.05)[1] for _ in range(20)]
+    assert times[-1] < times[0] / 2
+
+
+def test_rows_of_one_batch_get_their_own_lengths():
+    rows, _ = play(assemble(BanditSpec(), None), [text(0, copying=1), text(1, copying=0)] * 2, token_cost=0.2)
+    copier, inventor = (row.ratios["verified_tokens"][0] / row.figures["rounds"] for row in rows[:2])
+    assert copier > 2 * inventor
+
+
+@pytest.mark.parametrize("remember", [True, False])
+def test_what_it_learnt_lasts_until_a_reset(remember):
+    method = BanditSpec(remember=remember)
+    runtime = assemble(method, None)
+    first, second = (play(runtime, [text(0)], 0.5)[1] for _ in range(2))
+    assert (second != first) == remember == method.carries_state
+    runtime.reset()
+    assert play(runtime, [text(0)], 0.5)[1] == first

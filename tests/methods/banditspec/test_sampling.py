@@ -1,0 +1,83 @@
+from collections import Counter
+from itertools import product
+
+import pytest
+import torch
+from transformers import TopPLogitsWarper
+
+from harness.engine import Request, Sampling, generate, loop
+from tests.methods.banditspec.support import DRAFTERS, TOKENS, outputs, prompt, ragged_requests, speculate, total
+from tests.support.running import stock_model
+
+SAMPLING = Sampling(temperature=0.9, top_p=0.95)
+PROMPT, LENGTH, DRAWS = prompt(12), 4, 2000
+LEVEL = 0.01
+
+
+@pytest.fixture(scope="module")
+def exact(target):
+    """Every possible output's probability, from transformers alone."""
+    texts = torch.tensor(list(product(range(TOKENS), repeat=LENGTH)))
+    with torch.no_grad():
+        logits = stock_model(target)(torch.cat([torch.tensor(PROMPT).expand(len(texts), -1), texts], dim=1)).logits
+    scores = logits[:, len(PROMPT) - 1 : -1].reshape(-1, TOKENS) / SAMPLING.temperature
+    steps = TopPLogitsWarper(SAMPLING.top_p)(None, scores).softmax(dim=-1).view(len(texts), LENGTH, TOKENS)
+    chances = steps.gather(2, texts[..., None]).prod(dim=1).flatten()
+    return dict(zip(map(tuple, texts.tolist()), chances.tolist(), strict=True))
+
+
+def p_value(engine, exact, **knobs):
+    """Pearson's test on the outputs after the first token, which no draft reaches."""
+    batch = speculate(engine, [Request(PROMPT, LENGTH, seed=seed) for seed in range(DRAWS)], SAMPLING, **knobs)
+    assert total(batch, "acceptance_rate")[0] > DRAWS / 10
+    if not all(exact[tuple(output)] for output in outputs(batch)):
+        return 0.0
+    seen, due = Counter(tuple(output[1:]) for output in outputs(batch)), Counter()
+    for text, chance in exact.items():
+        due[text[1:]] += chance * DRAWS
+    cells = [(seen[text], count) for text, count in due.items() if count >= 5]
+    cells.append((DRAWS - sum(got for got, _ in cells), DRAWS - sum(count for _, count in cells)))
+    statistic = sum((got - count) ** 2 / count for got, count in cells)
+    return float(torch.special.gammaincc(torch.tensor((len(cells) - 1) / 2), torch.tensor(statistic / 2)))
+
+
+@pytest.mark.parametrize("drafter", ["suffix", "model", "eagle"])
+def test_sampling_keeps_the_models_distribution(small_engine, drafter_knobs, exact, drafter):
+    assert p_value(small_engine, exact, policy="fixed", arms=[drafter], **drafter_knobs) > LEVEL
+
+
+def accept_anything_possible(draft, target, random):
+    count = next((i for i, token in enumerate(draft.tokens) if not target[i, token]), len(draft.tokens))
+    return [*draft.tokens[:count], Sampling.draw(target[count], random)]
+
+
+def forget_the_residual(draft, target, random):
+    for index, token in enumerate(draft.tokens):
+        offered = 1 if draft.probabilities is None else draft.probabilities[index, token]
+        if random.random() * offered >= target[index, token]:
+            return [*draft.tokens[:index], Sampling.draw(target[index], random)]
+    return [*draft.tokens, Sampling.draw(target[len(draft.tokens)], random)]
+
+
+@pytest.mark.parametrize(
+    ("drafter", "rule"),
+    [("model", accept_anything_possible), ("model", forget_the_residual), ("suffix", forget_the_residual)],
+)
+def test_the_same_test_catches_a_broken_rule(small_engine, drafter_knobs, exact, monkeypatch, drafter, rule):
+    monkeypatch.setattr(loop, "accept_sampled", rule)
+    assert p_value(small_engine, exact, policy="fixed", arms=[drafter], **drafter_knobs) < LEVEL
+
+
+@pytest.mark.parametrize("policy", ["informed", "exp3"])
+def test_free_drafters_sample_the_baselines_very_tokens(small_engine, drafter_knobs, policy):
+    batch = speculate(small_engine, ragged_requests(), SAMPLING, policy=policy, arms=DRAFTERS[:3], **drafter_knobs)
+    assert outputs(batch) == outputs(generate(small_engine, ragged_requests(), sampling=SAMPLING))
+    assert total(batch, "acceptance_rate")[0] > 0
+
+
+def test_without_a_timed_reward_drawn_drafts_are_reproducible(small_engine, drafter_knobs):
+    first, second = (
+        speculate(small_engine, ragged_requests(), SAMPLING, policy="exp3", **drafter_knobs) for _ in range(2)
+    )
+    assert outputs(first) == outputs(second)
+    assert not any("regret_rounds" in row.figures for row in first.rows)
