@@ -83,9 +83,11 @@ def telling_measures(view: View, rows: list[Row], x: str | None) -> list[str]:
         *(name for name in own if baselines and families[name.partition("_")[0]] < 4),
     )
 
+    several_methods = len(grouped(rows, ["method"])) > 1
+
     def tells(name: str) -> bool:
         values = [row.get(name) for row in rows]
-        if name == x or not any(map(is_number, values)):
+        if name == x or sum(map(is_number, values)) < (len(rows) / 2 if several_methods else 1):
             return False
         if name in (*always, *_TIMES):
             return True

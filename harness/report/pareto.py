@@ -1,8 +1,10 @@
 """Quality against bytes and against latency, with the Pareto frontier across methods."""
 
 from dataclasses import dataclass
+from functools import partial
 from math import inf
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -17,6 +19,7 @@ from harness.results.measures import Row
 _SIZE = "size_bytes"
 _HIGHER_IS_BETTER = ("score", "match_rate", "speedup")
 _MOST_NUMBERED = 24
+_NEAR = 0.025  # as a share of the panel
 _FRONTIER_STYLE: style.Look = {"color": "#B8B8B8", "linewidth": 2.5, "zorder": 1}
 _STAR: style.Look = {"color": style.BASELINE_COLOUR, "marker": "*", "markersize": 11}
 
@@ -88,6 +91,7 @@ def draw_frontier(view: View, workload: Workload) -> Figure:
         title = f"KV cache{' as stored' if stored else ''} (bytes)" if x == _SIZE else None
         style.number_axis(axes.xaxis, x, [row[x] for row in shown], title=title)
         style.number_axis(axes.yaxis, y, [row[y] for row in shown])
+        _zoom(axes, [row[y] for row in shown])
         _number(axes, [(row[x], row[y], numbers[id(row)]) for row in shown if id(row) in numbers])
     return figure
 
@@ -100,18 +104,35 @@ def _cost(row: Row, name: str) -> float:
     return float(-row[name] if name in _HIGHER_IS_BETTER else row[name])
 
 
+def _zoom(axes: Axes, values: list[float]) -> None:
+    """Long intervals run off the panel, so that the points stay apart."""
+    margin, (low, high) = (max(values) - min(values)) / 2, axes.get_ylim()
+    if margin:
+        axes.set_ylim(max(low, min(values) - margin), min(high, max(values) + margin))
+
+
 def _number(axes: Axes, points: list[tuple[float, float, int]]) -> None:
-    """Points that nearly coincide share one label."""
+    """Points that nearly coincide share one label, which takes the corner with most room."""
     to_panel = axes.transScale + axes.transLimits
-    clusters: list[tuple[float, float, list[int]]] = []
+    clusters: list[tuple[np.ndarray, list[str]]] = []
     for x, y, number in points:
         here = to_panel.transform((x, y))
-        near = (numbers for *spot, numbers in clusters if abs(to_panel.transform(spot) - here).max() < 0.035)
-        if (numbers := next(near, None)) is None:
-            clusters.append((x, y, [number]))
+        near = [numbers for spot, numbers in clusters if abs(spot - here).max() < _NEAR]
+        if near:
+            near[0].append(str(number))
         else:
-            numbers.append(number)
-    for x, y, numbers in clusters:
-        leftwards = to_panel.transform((x, y))[0] > 0.8 and len(numbers) > 1
-        place = {"xytext": (-4, 5), "ha": "right"} if leftwards else {"xytext": (4, 5)}
-        axes.annotate(",".join(map(str, numbers)), (x, y), textcoords="offset points", fontsize=8, **place)
+            clusters.append((here, [str(number)]))
+    taken = [spot for spot, _ in clusters]
+    for spot, numbers in clusters:
+        text = ",".join(numbers)
+        corners = [
+            spot + np.array([side * (0.015 + 0.009 * len(text)), rise * 0.04]) for rise in (1, -1) for side in (1, -1)
+        ]
+        others = [other for other in taken if other is not spot]
+        taken.append(max(corners, key=partial(_room, others=others, half_width=0.009 * len(text))))
+        axes.text(taken[-1][0], taken[-1][1], text, transform=axes.transAxes, ha="center", va="center", fontsize=8)
+
+
+def _room(spot: np.ndarray, others: list[np.ndarray], half_width: float) -> float:
+    inside = half_width < spot[0] < 1 - half_width and 0.02 < spot[1] < 1
+    return float(min([4 * _NEAR, *(np.linalg.norm(spot - other) for other in others)])) if inside else 0

@@ -1,10 +1,13 @@
 """Reasons to distrust a finished point's row. They fill the column `warnings`."""
 
 from collections.abc import Iterator
+from datetime import datetime, timedelta
 
 from harness.results.measures import Row
-from harness.results.runs import Pair
+from harness.results.runs import Pair, Run
 from harness.results.samples import Samples
+
+_MOST_HOURS_APART = 12
 
 
 def cautions(row: Row, pair: Pair, samples: Samples) -> Iterator[str]:
@@ -26,6 +29,17 @@ def cautions(row: Row, pair: Pair, samples: Samples) -> Iterator[str]:
         yield f"its baseline is {pair.baseline.status}"
     elif pair.baseline and pair.baseline.hardware != pair.run.hardware and not row.get("pairing"):
         yield "no speed-up: its baseline ran on other hardware"
+    if pair.baseline and row.get("pairing") == "separate":
+        yield from _separate_timing(row, pair.run, pair.baseline)
+
+
+def _separate_timing(row: Row, run: Run, baseline: Run) -> Iterator[str]:
+    if run.detail("versions") != baseline.detail("versions"):
+        yield "its baseline was timed with other package versions: rerun with force=true"
+    if run.detail("started") and baseline.detail("started"):
+        apart = abs(datetime.fromisoformat(run.detail("started")) - datetime.fromisoformat(baseline.detail("started")))
+        if (hours := apart / timedelta(hours=1)) > _MOST_HOURS_APART:
+            yield f"its baseline was timed {hours:.0f} hours apart from it: set interleave=true"
     drift, speedup = row.get("baseline_drift"), row.get("speedup")
-    if row.get("pairing") == "separate" and drift and speedup and drift > (effect := max(speedup, 1 / speedup) - 1):
+    if drift and speedup and drift > (effect := max(speedup, 1 / speedup) - 1):
         yield f"the baseline's repeats differ by {drift:.1%}, more than the effect of {effect:.1%}: set interleave=true"

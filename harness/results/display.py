@@ -48,10 +48,12 @@ def determines(causes: list[Any], effects: list[Any]) -> bool:
 
 
 def label(row: Row, names: Iterable[str]) -> str:
-    """The method and these settings, as one would type them."""
-    shown = [f"{name}={brief(row[name])}" for name in names if name != "method" and row.get(name) is not None]
+    """The method and these settings. A knob drops its method's name unless two knobs would then look alike."""
+    shown = [name for name in names if name != "method" and row.get(name) is not None]
+    short = [name if is_workload(name) else name.rpartition(".")[2] for name in shown]
+    keys = short if len(set(short)) == len(short) else shown
     method = "baseline" if row["method"] == BASELINE_METHOD else row["method"] or row["point"]
-    return " ".join([method, *(text.removeprefix(f"{method}.") for text in shown)])
+    return " ".join([method, *(f"{key}={brief(row[name])}" for key, name in zip(keys, shown, strict=True))])
 
 
 def with_labels(table: Table) -> Table:

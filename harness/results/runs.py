@@ -46,6 +46,9 @@ class Run:
     def setting(self, name: str) -> Any:
         return self.point.columns.get(name)
 
+    def detail(self, name: str) -> Any:
+        return self.environment.details.get(name) if self.environment else None
+
     def records(self) -> list[Record]:
         """Reading them can lower the status: a log may be damaged, or have lost lines since the point finished."""
         try:
@@ -53,8 +56,7 @@ class Run:
         except Damaged as error:
             self.outcome = Outcome("failed", str(error))
             return []
-        expected = self.environment.details.get(EXPECTED_RECORDS) if self.environment else None
-        if self.status == "ok" and len(records) < (expected or 0):
+        if self.status == "ok" and len(records) < (self.detail(EXPECTED_RECORDS) or 0):
             self.outcome = None
         return records
 

@@ -1,5 +1,7 @@
 """The figures of a row, against sums done by hand."""
 
+import json
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -153,6 +155,14 @@ def test_drift_larger_than_the_effect_is_warned_of(tmp_path, speedup, warned):
     row = method_row(tmp_path)
     assert row.baseline_drift == pytest.approx(0.2)
     assert ("repeats differ by 20.0%" in str(row.warnings)) == warned
+
+
+def test_a_baseline_of_another_day_or_version_is_warned_of(tmp_path):
+    for columns, day in [({}, 1), (METHOD, 3)]:
+        details = {"started": f"2026-01-0{day}T10:00:00+00:00", "versions": {"torch": f"2.{day}"}}
+        environment = json.dumps({"hardware": "the same", "details": details, "format": 1})
+        (write_point(tmp_path, simulate(4), columns) / "environment.json").write_text(environment)
+    assert re.search("other package versions.*48 hours apart", method_row(tmp_path).warnings)
 
 
 def test_times_from_unlike_hardware_are_not_paired_but_outputs_are(tmp_path):
