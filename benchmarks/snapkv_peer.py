@@ -1,0 +1,80 @@
+"""SnapKV against kvpress's: the same model, prompt, budget, torch build and threads."""
+
+import json
+import site
+import subprocess
+import sys
+import sysconfig
+import venv
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from benchmarks.comparison import Comparison, alternate
+from benchmarks.long_prompt import PROMPT_TOKENS, LongPrompt, stage_times
+from harness.digest import digest
+from harness.engine import Request
+from harness.errors import require
+from harness.paths import user_cache
+from methods.snapkv import SnapKV
+
+_KVPRESS = "kvpress==0.5.5"
+_KNOBS = SnapKV(max_capacity_prompt=512)
+_NEW_TOKENS = 24
+
+
+def run(data: Path) -> Iterator[Comparison]:
+    python, setup = peer_python(), LongPrompt(data)
+    keeper, outputs = _KNOBS.start(setup.job), set()
+    folder = setup.job.source.checkpoint_folder()
+    command = [python, "-P", Path(__file__).with_name("kvpress_worker.py"), folder, str(torch.get_num_threads())]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as worker:
+
+        def ours(length: int = PROMPT_TOKENS) -> dict[str, float]:
+            (row,) = setup.run([Request(setup.tokens[:length], _NEW_TOKENS)], keeper)
+            outputs.add((length, *row.output))
+            return stage_times(row)
+
+        def theirs(length: int = PROMPT_TOKENS) -> dict[str, float]:
+            assert worker.stdin and worker.stdout
+            order = {"prompt": setup.tokens[:length], "new_tokens": _NEW_TOKENS, **_KNOBS.knobs()}
+            print(json.dumps(order), file=worker.stdin, flush=True)
+            line = worker.stdout.readline()
+            require(line, "kvpress ended without an answer: its error is above")
+            answer = json.loads(line)
+            outputs.add((length, *answer.pop("tokens")))
+            return answer
+
+        for warm_up in (theirs, ours):
+            warm_up(1024)
+        times = alternate({"ours": ours, "theirs": theirs})
+    if len(outputs) > 2:
+        raise AssertionError("SnapKV and kvpress gave different tokens")
+    for stage, target in (("prefill", 1.0), ("decode", 1.5)):
+        yield Comparison(stage, "ms", times["ours"][stage], _KVPRESS, times["theirs"][stage], target=target)
+
+
+def peer_python() -> Path:
+    """kvpress pins an older transformers, so it gets an environment of its own, laid over this one for its torch."""
+    folder = user_cache("peers") / f"kvpress-{digest([_KVPRESS, sys.prefix, torch.__version__])[:12]}"
+    paths = sysconfig.get_paths("venv", vars={"base": folder, "platbase": folder})
+    python, ready = Path(paths["scripts"]) / "python", folder / "ready"
+    if not ready.exists():
+        venv.create(folder, clear=True, symlinks=True, with_pip=True)
+        # That transformers fails on a newer release of its optional `kernels` package, which a CPU never uses.
+        lines = [*site.getsitepackages(), "import sys; sys.modules['kernels'] = None"]
+        (Path(paths["purelib"]) / "underlying.pth").write_text("\n".join(lines), encoding="utf-8")
+        install = [
+            python,
+            "-m",
+            "pip",
+            "install",
+            "--quiet",
+            "--no-warn-conflicts",
+            _KVPRESS,
+            f"torch=={torch.__version__}",
+        ]
+        require(subprocess.run(install).returncode == 0, f"cannot install {_KVPRESS}: pip's error is above")
+        ready.touch()
+    return python
