@@ -40,6 +40,11 @@ def main() -> None:
 
 
 def dispatch(argv: list[str]) -> int | None:
+    if argv == ["--version"]:  # Hydra would give its own
+        from importlib.metadata import version
+
+        print("harness", version("harness"))
+        return 0
     if not argv or "=" in argv[0] or argv[0].startswith(("-", "~")):
         target = _APPLICATION
     else:

@@ -69,7 +69,7 @@ def store_defaults() -> None:
     root: dict[str, Any] = {"model": defaults(ModelConfig), "dataset": {}}
     for section in TOP_LEVEL:
         root |= defaults(section)
-    root |= {alias: f"${{{key}}}" for alias, key in aliases().items()}
+    root |= alias_links()
     for name, method in registry.methods().items():
         free = name not in root and name not in ("none", "hydra") and name.isidentifier()
         require(free, f"a method cannot be named '{name}': use letters, digits and _, and no name of another key")
@@ -85,9 +85,14 @@ def aliases() -> dict[str, str]:
     return {alias: f"{name}.{alias}" for name, method in registry.methods().items() for alias in method.aliases}
 
 
-@cache
+def alias_links() -> dict[str, str]:
+    """The aliases as a config holds them: interpolations of their knobs."""
+    return {alias: f"${{{key}}}" for alias, key in aliases().items()}
+
+
 def defaults(section: type) -> dict[str, Any]:
-    return plain(_typed_node(section))
+    """Shared between callers, so not to be changed."""
+    return _typed(section)[1]
 
 
 def plain(config: DictConfig, resolve: bool = False) -> dict[str, Any]:
@@ -125,13 +130,15 @@ def one_line_errors(where: str = "") -> Iterator[None]:
         raise UserError(where + " ".join(text.split())) from error
 
 
-def _typed_node(section: type) -> DictConfig:
+@cache
+def _typed(section: type) -> tuple[DictConfig, dict[str, Any]]:
+    """A typed node in which to convert values, and the defaults that it first held."""
     with one_line_errors(f"{section.__name__} cannot be a config: "):
         require(
             "__dataclass_fields__" in vars(section) or not _own_fields(section), f"{section.__name__} needs @dataclass"
         )
         node: DictConfig = OmegaConf.structured(section)
-    return node
+    return node, plain(node)
 
 
 def _own_fields(section: type) -> list[str]:
@@ -139,13 +146,10 @@ def _own_fields(section: type) -> list[str]:
     return [name for name, hint in hints.items() if "ClassVar" not in str(hint) and not hasattr(section.__base__, name)]
 
 
-_scratch_node = cache(_typed_node)
-
-
 @cache
 def _convert(section: type, key: str, encoded: str, prefix: str) -> Any:
     """Cached by value, because a grid repeats its values and OmegaConf is slow."""
-    node, value = _scratch_node(section), json.loads(encoded)
+    node, value = _typed(section)[0], json.loads(encoded)
     if isinstance(value, str) and "${" in value:  # resolved already, so it is text
         return value
     try:

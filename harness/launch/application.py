@@ -6,6 +6,7 @@ import sys
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import get_args_parser
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
 
@@ -52,6 +53,10 @@ def sweep(hydra: Hydra, flags: argparse.Namespace) -> Swept:
             require(not each.is_sweep_override(), f"{each.input_line} has several values: {hint}")
     ours = config.hydra.sweeper._target_.endswith(".HarnessSweeper")
     require(ours, "points need harness's own sweeper: leave hydra/sweeper alone, and have your config extend `config`")
+    if any(line.startswith(("hydra.run.dir=", "hydra.sweep.dir=")) for line in config.hydra.overrides.hydra):
+        print("note: results go to the folder that output= names, not to Hydra's", file=sys.stderr)
+    if not HydraConfig.initialized():  # for ${hydra:...}; a calling Hydra program keeps its own
+        HydraConfig.instance().set_config(config)
     callbacks = Callbacks(config)
     context = HydraContext(hydra.config_loader, callbacks)
     callbacks.on_multirun_start(config=config, config_name=flags.config_name)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from hydra.core.utils import env_override
 from omegaconf import DictConfig, OmegaConf
 
 from harness.config import Settings, build, plain
@@ -17,6 +18,7 @@ def make_jobs(point_ids: list[str], main: DictConfig, max_jobs: int) -> list[lis
     """Neighbours stay in one job, since they share a load."""
     settings = _settings(main)
     shared = [*main.hydra.overrides.task, *(f"{key}={spell(getattr(settings, key))}" for key in JOB_SETTINGS)]
+    shared.append("hydra.job.chdir=false")  # points hold paths as they were typed
     size = math.ceil(len(point_ids) / max_jobs)
     return [[*shared, f"{_POINTS}'{' '.join(point_ids[at : at + size])}'"] for at in range(0, len(point_ids), size)]
 
@@ -29,7 +31,8 @@ def run_job(config: DictConfig) -> None:
 def run_jobs(jobs: Sequence[Sequence[str]], main: DictConfig) -> None:
     """Runs the jobs here as one, without composing a config for each."""
     point_ids = [point_id for job in jobs for point_id in job[-1].removeprefix(_POINTS).strip("'").split()]
-    run_points(point_ids, _settings(main))
+    with env_override(dict(main.hydra.job.env_set)):
+        run_points(point_ids, _settings(main))
 
 
 def _settings(config: DictConfig) -> Settings:

@@ -1,6 +1,7 @@
 """Runs planned points on warm workers, one for each device, and stores what they send."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -11,9 +12,10 @@ from harness.config import Settings
 from harness.launch.process import WorkerProcess
 from harness.launch.progress import Progress
 from harness.launch.queue import Queue, Task
-from harness.launch.store import EXPECTED_RECORDS, PointWriter, Store, writing
+from harness.launch.store import PointWriter, Store, writing
 from harness.plan.devices import worker_gpus
 from harness.records import LOG_FILE, Environment, Outcome
+from harness.results.folder import EXPECTED_RECORDS
 
 _TICK_S = 0.5
 _LOG_TAIL_BYTES = 16_000
@@ -99,11 +101,11 @@ class Pool:
             with writing(self.store.artifacts):
                 self.store.artifacts.mkdir(exist_ok=True)
             slot.worker = WorkerProcess(slot.gpus, self.store.artifacts, log)
-        slot.model = run.task.model
+        loads, slot.model = slot.model != run.task.model, run.task.model
         slot.worker.send(folder=str(run.folder.path), config=run.task.config)
-        self.progress.started(run.task, slot.gpus if len(self.slots) > 1 else None)
+        self.progress.started(run.task, slot.gpus if len(self.slots) > 1 else None, loads)
 
-    def _attend(self, slot: _Slot, ready: list[object]) -> None:
+    def _attend(self, slot: _Slot, ready: Sequence[object]) -> None:
         worker, run = slot.worker, slot.run
         assert worker is not None and run is not None
         # A child of the worker can hold its end of the pipe open, so death does not always show there.

@@ -45,10 +45,12 @@ class Progress:
             running.bar.close()
         self._bar.close()
 
-    def started(self, task: Task, gpus: str | None) -> None:
+    def started(self, task: Task, gpus: str | None, loads: bool) -> None:
         name = self._next_name(task) + (f" on GPU {gpus}" if gpus else "")
         self._running[task.id] = _Running(name, self._new_bar(desc=one_line(task.label)[:48], unit=" samples"))
-        if not self._on_terminal:
+        if loads:
+            self._say(f"{name}: started; loading the model, which a first run downloads")
+        elif not self._on_terminal:
             self._say(f"{name}: started")
 
     def sized(self, task: Task, kept: int, total: int | None) -> None:

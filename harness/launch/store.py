@@ -22,9 +22,8 @@ from harness.records import (
     Outcome,
     PointRecord,
 )
-from harness.results.folder import Damaged, PointFolder, Status
+from harness.results.folder import EXPECTED_RECORDS, Damaged, PointFolder, Status
 
-EXPECTED_RECORDS = "records"  # the key, in an Environment's details, of the number of records that the point makes
 _GLANCE_S = 0.1  # longer than another process holds a lock just to look at a point
 
 

@@ -1,4 +1,4 @@
-"""From a row to its whole config. Hydra composes once for each choice of groups: a hundred times slower than a row."""
+"""From a row to its whole config. Hydra composes once for each choice of groups, as it is slow."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from harness import registry
-from harness.config import TOP_LEVEL, aliases, defaults, one_line_errors, plain
+from harness.config import TOP_LEVEL, alias_links, aliases, defaults, one_line_errors, plain
 from harness.errors import require, require_choice, unknown
 from harness.models import ModelConfig
 from harness.plan import keys
@@ -59,7 +59,7 @@ class Composer:
         for key in applied:
             _assign(config, key.split("."), row[key])
         if base.interpolates or "${" in str(row):
-            config = _resolved(config)
+            config = self._resolved(config)
         self._note_borrowed_preset(config["model"], base)
         unselected = registry.methods().keys() - set(keys.method_names(config["method"]))
         return Composed(config, base, [key for key in applied if key.split(".")[0] not in unselected])
@@ -90,6 +90,8 @@ class Composer:
         require(not own_grid, f"{' '.join(choices)} declares a grid, which Hydra drops when it sweeps: use sweep=A,B")
         config = plain(composed)
         del config["hydra"]
+        for name, method in registry.methods().items():  # a plugin may have been loaded since Hydra composed
+            config[name] = defaults(method) | config.get(name, {})
         _fold_aliases(config)
         known = [*keys.sections(), *self._groups, *(key for section in TOP_LEVEL for key in defaults(section))]
         for key in config.keys() - set(known):
@@ -99,6 +101,15 @@ class Composer:
         config["dataset"] = defaults(registry.datasets()[config["dataset"]["name"]]) | config["dataset"]
         preset = str(composed.hydra.runtime.choices.model)
         return Base(config, choices, preset, read_preset(self._loader, preset), "${" in str(config))
+
+    def _resolved(self, config: Config) -> Config:
+        """All rows share the resolvers' cache, so that ${now:...} is one moment."""
+        with one_line_errors():
+            node = OmegaConf.create(config | alias_links())
+            OmegaConf.copy_cache(self._main, node)
+            resolved = plain(node, resolve=True)
+        OmegaConf.copy_cache(node, self._main)
+        return resolved
 
     def _note_borrowed_preset(self, model: Config, base: Base) -> None:
         if model["id"] != base.preset_id:
@@ -122,14 +133,7 @@ def _assign(config: Config, path: list[str], value: Any) -> None:
 
 
 def _fold_aliases(config: Config) -> None:
-    for alias, key in aliases().items():
-        value = config.pop(alias, f"${{{key}}}")
-        if value != f"${{{key}}}":
-            _assign(config, key.split("."), value)
-
-
-def _resolved(config: Config) -> Config:
-    with one_line_errors():
-        return plain(
-            OmegaConf.create(config | {alias: f"${{{key}}}" for alias, key in aliases().items()}), resolve=True
-        )
+    """Moves what a config file gave an alias to the knob that it stands for."""
+    for alias, link in alias_links().items():
+        if (value := config.pop(alias, link)) != link:
+            _assign(config, aliases()[alias].split("."), value)

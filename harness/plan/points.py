@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import sys
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from datetime import date
@@ -14,13 +13,14 @@ from harness import registry
 from harness.config import build, build_top_level
 from harness.data.base import Dataset
 from harness.data.hub import DatasetUnreachable
-from harness.digest import digest, file_digest
+from harness.digest import digest
 from harness.errors import UserError, require, require_choice
 from harness.method import Method
 from harness.models import ModelConfig, ModelFacts, ModelUnreachable, folder_fingerprint, resolve_model
 from harness.plan import keys
 from harness.plan.compose import Config
 from harness.plan.devices import Site
+from harness.plan.plugins import code_digests, dataset_classes, plugins_for
 from harness.point import Point, Workload
 
 # Raise it when the same config comes to mean other numbers, so that no stored result is reused.
@@ -113,10 +113,10 @@ class Resolver:
         dataset = build(registry.datasets()[values["name"]], knobs, "dataset.")
         dataset.validate()
         content = self._from_hub(lambda: dataset.identity(workload.limit, workload.seed), dataset.knobs())
-        return dataset, digest([dataset.name, content, _code_digests(_dataset_classes(dataset))])
+        return dataset, digest([dataset.name, content, code_digests(dataset_classes(dataset))])
 
     def _method(self, method: Method) -> str:
-        return digest([self._from_hub(method.identity, method.knobs()), _code_digests([type(method)])])
+        return digest([self._from_hub(method.identity, method.knobs()), code_digests([type(method)])])
 
     def _from_hub(self, fetch: Callable[[], Value], otherwise: Value) -> Value:
         try:
@@ -150,23 +150,16 @@ def point_config(point: Point, plugins: list[str]) -> Config:
     classes: list[type] = [type(method) for method in point.methods]
     if stand_in_labels(point.methods) is None:
         config |= {"model": asdict(point.model), "dataset": {"name": point.dataset.name, **asdict(point.dataset)}}
-        classes += _dataset_classes(point.dataset)
+        classes += dataset_classes(point.dataset)
     config |= {method.name: asdict(method) for method in point.methods}
-    # A class that the calling program imported itself is found by its module's name.
-    imported = [
-        cls.__module__ for cls in classes if _is_foreign(cls) and not cls.__module__.startswith("harness_plugin_")
-    ]
-    files = [str(Path(plugin).expanduser().resolve()) if plugin.endswith(".py") else plugin for plugin in plugins]
-    return config | {"plugins": list(dict.fromkeys(files + imported))}
+    return config | {"plugins": plugins_for(classes, plugins)}
 
 
 def restore_point(point_id: str, config: Config) -> Point:
     """The point that was planned, unless something that it reads has changed since."""
     registry.load_plugins(config["plugins"])
     point = Resolver(Site(elsewhere=True)).point(config)
-    require(
-        point.id == point_id, "its model, data or plugin changed after the sweep was planned: run the command again"
-    )
+    require(point.id == point_id, "its model, data or plugin changed after the sweep was planned: run it again")
     return point
 
 
@@ -174,26 +167,3 @@ def _require_distinct_seams(methods: tuple[Method, ...]) -> None:
     for first, second in itertools.combinations(methods, 2):
         shared = " and ".join(sorted(seam.value for seam in first.seams & second.seams))
         require(not shared, f"{first.name} and {second.name} cannot be combined: both decide {shared}")
-
-
-def _dataset_classes(dataset: Dataset) -> list[type]:
-    scorer = registry.scorers().get(getattr(dataset, "scorer", None) or "")
-    return [type(dataset), scorer] if scorer else [type(dataset)]
-
-
-def _is_foreign(cls: type) -> bool:
-    package = cls.__module__.split(".")[0]
-    return package not in ("harness", "methods") and package not in sys.stdlib_module_names
-
-
-def _code_digests(classes: list[type]) -> list[str]:
-    """The content of the plugin files that define these classes or their bases."""
-    digests = []
-    for cls in filter(_is_foreign, (base for each in classes for base in each.__mro__)):
-        file = None if cls.__module__ == "__main__" else getattr(sys.modules[cls.__module__], "__file__", None)
-        if file is None:
-            raise UserError(
-                f"workers cannot import {cls.__name__}: put it in a file of its own, and give plugins=[FILE]"
-            )
-        digests.append(file_digest(Path(file)))
-    return digests

@@ -25,7 +25,11 @@ def checked_overrides(loader: ConfigLoader, config_name: str, arguments: list[st
     config = composed.config
     for section in TOP_LEVEL:
         build_top_level(section, config)
-    owners = {"model": ModelConfig, "dataset": registry.datasets()[config["dataset"]["name"]], **registry.methods()}
+    owners: dict[str, type] = {
+        "model": ModelConfig,
+        "dataset": registry.datasets()[config["dataset"]["name"]],
+        **registry.methods(),
+    }
     for prefix, _, key in (key.partition(".") for key in composed.applied if key.count(".") == 1):
         convert(owners[prefix], key, row[f"{prefix}.{key}"], f"{prefix}.")
     dropped = {f"model.{key}": config["model"][key] for key in composed.base.preset_config if key != "overrides"}

@@ -27,7 +27,8 @@ class Request:
 
 
 def config_groups(loader: ConfigLoader) -> list[str]:
-    return [group for group in loader.list_groups("") if group not in ("hydra", "sweeps")]
+    """To Hydra every folder on the search path is a group, even one that is named like a key."""
+    return [group for group in loader.list_groups("") if group not in ("hydra", "sweeps", *keys.field_types())]
 
 
 def require_option(loader: ConfigLoader, group: str, option: Any) -> None:

@@ -23,7 +23,11 @@ _SWEEP_FUNCTION = re.compile(r"(range|choice|glob|sort|shuffle|interval)\(.*\)")
 def sweep_files(loader: ConfigLoader) -> dict[str, Path]:
     """By name. A file under --config-dir wins over one in ./sweeps, and that over a shipped one."""
     own = [Path(source.path) for source in loader.get_sources() if source.provider == USER_PROVIDER]
-    folders = [shipped("sweeps"), Path("sweeps"), *own, *(folder / "sweeps" for folder in own)]
+    folders = [
+        shipped("sweeps"),
+        Path("sweeps"),
+        *(folder / inner for folder in own for inner in ("", "sweep", "sweeps")),
+    ]
     return {path.stem: path for folder in folders for path in sorted(folder.glob("*")) if path.suffix in _SUFFIXES}
 
 

@@ -1,0 +1,29 @@
+"""The launcher over the real engine, on a tiny model."""
+
+import subprocess
+import sys
+
+import harness
+from harness.results.folder import point_folders
+
+
+def test_a_killed_sweep_resumes_to_the_tokens_and_counters_of_an_uninterrupted_one(bench, tiny_model):
+    workload = ["limit=4", "repeats=4", "max_new_tokens=8", "max_prompt_tokens=64", "temperature=0.8", "seed=3"]
+    methods = ["cache_rate=0.5", "expert_cache.num_predict_expert_per_layer=0"]  # prefetching's hits depend on time
+    sweep = [f"model.id='{tiny_model('mixtral')}'", *methods, *workload]
+    whole = harness.run(*sweep, f"output='{bench.folder / 'whole'}'")
+    assert sorted(whole.method) == ["expert_cache", "none"] and set(whole.status) == {"ok"}
+
+    command = [sys.executable, "-m", "harness", "-m", *sweep, f"output='{bench.output}'"]
+    log = bench.output / whole.point[whole.method == "expert_cache"].item() / "samples.jsonl"
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        bench.wait_until(lambda: log.exists() and log.read_bytes().count(b"\n") >= 5)
+        process.kill()
+    assert "incomplete" in {folder.status() for folder in point_folders(bench.output)}
+    subprocess.run(command, check=True, capture_output=True)
+
+    columns = ["point", "sample_id", "repeat", "output_ids", "kv_bytes", "decode_hit_rate", "prefill_hit_rate"]
+    resumed, reference = (harness.load(folder, samples=True) for folder in (bench.output, bench.folder / "whole"))
+    assert len(resumed) == 32 and resumed[columns].to_csv() == reference[columns].to_csv()
+    details = point_folders(bench.output)[0].environment().details
+    assert details["model_revision"].startswith("local-") and {"python", "torch"} <= details["versions"].keys()

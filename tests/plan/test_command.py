@@ -1,0 +1,91 @@
+"""The command's flags and displays."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from harness.cli import dispatch
+from harness.errors import UserError
+from harness.paths import shipped
+
+
+@pytest.fixture
+def harness(desk, capsys):
+    def run(*arguments):
+        assert not dispatch(list(arguments))
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_help_shows_commands_groups_and_keys(harness):
+    shown = harness("--help")
+    assert all(
+        text in shown for text in ("harness status", "smollm2-135m", "longbench", "cache_rate", "max_new_tokens")
+    )
+
+
+def test_cfg_job_shows_the_config_that_would_run(desk, harness):
+    arguments = ("rate=0.25", "dataset=tasks", "model.id=./dense", "max_new_tokens=${limit}", "limit=3")
+    config = yaml.safe_load(harness(*desk.flags, *arguments, "--cfg", "job", "--resolve"))
+    assert config["rate"] == config["trim"]["rate"] == 0.25 and config["max_new_tokens"] == 3
+    assert config["dataset"] == {"name": "tasks", "task": "first"}
+    assert config["model"]["chat_template"] is None
+    with pytest.raises(UserError, match=r"trim\.window must be of type int"):
+        harness(*desk.flags, "trim.window=wide", "--cfg", "job")
+
+
+def test_a_dry_run_lists_a_files_points_without_m_and_writes_nothing(desk, harness):
+    desk.write("s.yaml", "rate: [0.25, 0.5]")
+    *points, total = harness(*desk.flags, "sweep=s.yaml", "dry_run=true").splitlines()
+    assert [line.split()[1:] for line in points] == [
+        ["new", "none"],
+        *(["new", "trim", f"rate={r}"] for r in (0.25, 0.5)),
+    ]
+    assert total.startswith("3 points in results/runs: 0 done, 3 to run")
+    assert not (desk.folder / "results").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("seed=1,2", "add -m"),
+        ("stauts", "did you mean 'status'?"),
+        ("--limit 3", "unknown option --limit"),
+        ("--config-dir absent", "not a folder"),
+        ("--config-name absent", "absent"),
+        ("-m hydra/sweeper=basic", "harness's own sweeper"),
+        ("list model", "did you mean 'models'?"),
+        ("status absent", "no results folder"),
+    ],
+)
+def test_misuse_is_refused(harness, arguments, message):
+    with pytest.raises(UserError, match=message.replace("?", r"\?")):
+        harness(*arguments.split())
+
+
+def test_list_shows_plugins_and_their_knobs(desk, harness):
+    desk.write("conf/sweeps/own.yaml", "description: My grid\nsizes: {tiny: {limit: 1}}")
+    shown = harness("list", "plugins=[knobs.py]", "--config-dir", "conf")
+    for text in ("Keeps less.", "trim.window=8", "rate is short for trim.rate", "dataset.task=first", "./sparse"):
+        assert text in shown
+    assert "My grid" in shown and "size=tiny" in shown and "Prune(" not in shown
+
+
+def test_every_shipped_sweep_plans_at_every_size_without_torch_or_a_network(tmp_path):
+    program = """
+import sys
+from harness.plan import plan_points
+for name, size in zip(sys.argv[1::2], sys.argv[2::2]):
+    assert plan_points([f"sweep={name}", f"size={size}", "dry_run=true"])
+assert not {"torch", "transformers"} & set(sys.modules)
+"""
+    files = {path.stem: yaml.safe_load(path.read_text()) for path in shipped("sweeps").glob("*.yaml")}
+    arguments = [word for name, grid in files.items() for size in grid["sizes"] for word in (name, size)]
+    assert arguments
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    result = subprocess.run([sys.executable, "-c", program, *arguments], cwd=tmp_path, env=offline, capture_output=True)
+    assert result.returncode == 0, result.stderr.decode()
