@@ -1,6 +1,10 @@
 """How an expert is stored in the slow tier and in a slot: as it is, or in 8 or 4 bits through bitsandbytes."""
 
+import importlib
+import logging
+import sys
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -9,6 +13,19 @@ from harness.errors import require
 
 _BLOCK = 64  # weights that share a scale
 Tensors = dict[str, torch.Tensor]
+
+
+def import_bitsandbytes() -> Any:
+    """On some CPUs its import downloads and runs a kernel that is not needed here, unless `kernels` is hidden."""
+    modules: dict[str, Any] = sys.modules
+    kernels, modules["kernels"] = modules.get("kernels"), None
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    try:
+        return importlib.import_module("bitsandbytes.functional")
+    finally:
+        del modules["kernels"]
+        if kernels is not None:
+            modules["kernels"] = kernels
 
 
 class Encoding:
@@ -31,14 +48,12 @@ class Quantised(Encoding):
     """Matrices in blockwise 8-bit or NF4. A slot holds the codes too, so each use expands them."""
 
     def __init__(self, weights: Mapping[str, torch.Tensor], dtype: torch.dtype, bits: int) -> None:
-        from bitsandbytes import functional
-
         super().__init__(weights, dtype)
-        self._bits, self._library = bits, functional
+        self._bits, self._library = bits, import_bitsandbytes()
         self._matrices = {name: shape for name, shape in self._shapes.items() if len(shape) == 2}
         whole = all(shape[1] % _BLOCK == 0 for shape in self._matrices.values())
         require(whole, f"expert_cache.expert_bits needs experts whose widths are multiples of {_BLOCK}")
-        self._code = functional.create_dynamic_map()
+        self._code = self._library.create_dynamic_map()
 
     def layout(self) -> Tensors:
         layout = super().layout()

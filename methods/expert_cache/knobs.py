@@ -55,7 +55,7 @@ class ExpertCache(Method):
     chunk_prefetch: bool = True
     demand_first: bool = True
     promote_hit_in_prefetch: bool = True
-    cache_only: bool = False  # copies never overlap computation
+    cache_only: bool | None = None  # copies never overlap computation; see `for_workload`
     max_prefetch_layer_distance: int | None = None
     limit_layer_0_num_predict: int = -1
 
@@ -113,13 +113,19 @@ class ExpertCache(Method):
         unset = dict.fromkeys(("early_preempt", "reorder_experts"), self.prefetches)
         return replace(self, **unset | self.given(tuple(unset)))
 
+    def for_workload(self, workload: Workload) -> Self:
+        """Where all cores compute and a copy is only more work for them, a copier thread would just fight them."""
+        if self.cache_only is not None or self.stand_in_labels():
+            return self
+        return replace(self, cache_only=workload.device == "cpu" and not workload.threads and not self.link_gbps)
+
     def knobs(self) -> dict[str, Any]:
         if self.mode == "accelerate":
             return self.given(("mode", "cache_rate", "link_gbps"))
         values = asdict(self.with_switches()) | asdict(self.stride())
         if not self.prefetches:
             values |= dict.fromkeys(_PREFETCH_KNOBS) | {"num_predict_expert_per_layer": 0}
-            values["cache_only"] = not self.overlaps
+            values["cache_only"] = self.cache_only if self.early_preempt else True
         if self.stand_in_labels():
             values |= dict.fromkeys(PREDICTOR_KNOBS)
         return {name: value for name, value in values.items() if value is not None}
@@ -169,14 +175,14 @@ class ExpertCache(Method):
     def start(self, job: "Job") -> "Runtime":
         from methods.expert_cache.start import start_live
 
-        return start_live(self, job)
+        return start_live(self.for_workload(job.point.workload), job)
 
     def replay(self, job: "Job") -> "Iterator[SampleRecord] | None":
         if self.mode != "replay":
             return None
         from methods.expert_cache.start import start_replay
 
-        return start_replay(self, job)
+        return start_replay(self.for_workload(job.point.workload), job)
 
     def stand_in_labels(self) -> dict[str, str] | None:
         if self.mode != "replay" or self.trace_file is None:

@@ -90,7 +90,7 @@ def _fill_dense(
     for name in set(checkpoint.names) - routed:
         for key, tensor in checkpoint.read(name).items():
             kept = (kind for pattern, kind in special.items() if re.search(pattern.replace("*", ".*"), key))
-            loaded[key] = tensor.to(device.torch, next(kept, wanted[key].dtype), copy=True)
+            loaded[key] = tensor.to(device.torch, next(kept, wanted[key].dtype))
     model.load_state_dict(loaded, strict=False, assign=True)
     absent = set(wanted) - set(loaded) - routed
     model.tie_weights(missing_keys=absent)

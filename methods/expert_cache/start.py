@@ -41,7 +41,8 @@ def start_replay(knobs: ExpertCache, job: Job) -> Iterator[SampleRecord]:
 
 def _describe(knobs: ExpertCache, job: Job, geometry: Geometry) -> Timeline | None:
     """Writes the point's own columns, and opens its timeline if it asks for one."""
-    job.figures |= {"cache_setup": knobs.setup_label(), **size_figures(geometry, knobs.cache_rate)}
+    job.figures |= {"cache_setup": knobs.setup_label(), "copier": "background" if knobs.overlaps else "inline"}
+    job.figures |= size_figures(geometry, knobs.cache_rate)
     if not (knobs.trace_event or knobs.module_trace_event):
         return None
     path = artifact(job, f"timeline-{job.point.id}.json")

@@ -1,0 +1,32 @@
+from functools import cache
+
+import pytest
+
+from harness.job import ModelShelf
+from tests.methods.expert_cache.support import SAMPLES
+
+
+@pytest.fixture(scope="session")
+def run(tiny_model, tmp_path_factory):
+    """`run(*methods, family=, **workload)` gives a point's records. Loads and traces are shared."""
+    from tests.support.running import make_job
+
+    artifacts = tmp_path_factory.mktemp("artifacts")
+    shelf_for = cache(lambda key: ModelShelf())
+
+    def run(*methods, family="mixtral", model=None, samples=SAMPLES, **workload):
+        arguments = model or tiny_model(family), samples, methods, artifacts
+        shelf = shelf_for(ModelShelf.key(make_job(*arguments, **workload).point))
+        run.job = make_job(*arguments, shelf, **workload)
+        return [record for batch in run.job.records() for record in batch]
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def offloaded(tiny_model):
+    """`offloaded(family)` is a shared engine whose experts are in the slow tier."""
+    from methods.expert_cache import ExpertCache
+    from tests.support.running import load_engine
+
+    return cache(lambda family="mixtral": load_engine(tiny_model(family), ExpertCache().loader()))
