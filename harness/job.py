@@ -41,6 +41,7 @@ class Job:
     def engine(self) -> "Engine":
         engine, load_s = self._shelf.engine(self.point)
         self.figures["load_ms"] = load_s * 1e3
+        self.figures["attention_kernel"] = "native" if engine.attention_kernel else "torch"
         return engine
 
     @cached_property

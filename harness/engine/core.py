@@ -9,6 +9,7 @@ import torch
 
 from harness.digest import digest
 from harness.engine import attention, wiring
+from harness.engine.attention_kernel import AttentionKernel
 from harness.engine.attention_math import Scoring
 from harness.engine.compiled import CompiledDecoder
 from harness.engine.device import Device
@@ -50,6 +51,7 @@ class Engine:
         self.layers = len(self._probed)
         self.query_heads, self.kv_heads = queries.shape[1], keys.shape[1]
         self.key_size, self.value_size = keys.shape[3], values.shape[3]
+        self.attention_kernel = None if self._keeps_positions else AttentionKernel.suiting(keys, values)
         device.release()
 
     @contextmanager
@@ -147,8 +149,11 @@ class Engine:
     def _attend(
         self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring
     ) -> torch.Tensor:
-        if self._current is not None:
-            return attention.attend(self._current, layer, queries, keys, values, scoring)
+        if (current := self._current) is not None:
+            kernel = self.attention_kernel
+            if kernel and scoring.is_plain and kernel.covers(current, queries, values):
+                return kernel.attend(current, current.store.layers[layer], queries, [keys, values], scoring.scale)
+            return attention.attend(current, layer, queries, keys, values, scoring)
         if layer in self._probed:
             raise RuntimeError("this model attends only within Engine.forward, and once in each layer")
         self._probed[layer] = queries, keys, values
