@@ -9,22 +9,33 @@ from typing import Any
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString, RangeSweep
+from hydra.errors import HydraException
 
 from harness.config import one_line_errors
 from harness.errors import require
 from harness.plan.grid import require_within_limit
 
 _BARE_TEXT = re.compile(r"[A-Za-z_/][\w./+-]*", re.ASCII)
+_ONE_TEXT = re.compile(r"""[^,\[{'"][^,]*""")
 _RESERVED_WORDS = {"true", "false", "null", "inf", "nan"}
 
 
 def parse(arguments: Iterable[str], loader: ConfigLoader | None = None) -> list[Override]:
-    parser, overrides = OverridesParser.create(loader), []
-    for argument in arguments:
-        require("=" in argument or argument.startswith("~"), f"'{argument}' is not of the form key=value")
-        with one_line_errors(f"cannot read '{argument}' (quote text that has special characters: key=\"'text'\"): "):
-            overrides += parser.parse_overrides([argument])
-    return overrides
+    parser = OverridesParser.create(loader)
+    return [_parse_one(parser, argument) for argument in arguments]
+
+
+def _parse_one(parser: OverridesParser, argument: str) -> Override:
+    key, equals, text = argument.partition("=")
+    require(equals or argument.startswith("~"), f"'{argument}' is not of the form key=value")
+    with one_line_errors(f"cannot read '{argument}' (text with special characters is written key=\"'text'\"): "):
+        try:
+            return parser.parse_overrides([argument])[0]
+        except HydraException:
+            # The grammar has no place for a path such as `données (1).csv`, though it can only be one text.
+            if not _ONE_TEXT.fullmatch(text):
+                raise
+            return parser.parse_overrides([f"{key}={spell(text, escape=False)}"])[0]
 
 
 def values_of(override: Override) -> list[Any]:

@@ -17,12 +17,14 @@ PLUGIN = Path(__file__).with_name("scripted.py")
 class Bench:
     """Runs the real command, with the scripted method and a model that is only a config."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, bytecode):
         self.folder, self.output, self.notes = folder, folder / "out", folder / "notes"
         self.notes.mkdir(parents=True)
         (folder / "model").mkdir()
         (folder / "model" / "config.json").write_text("{}")
         self.environment = os.environ | {"SCRIPTED_NOTES": str(self.notes), "HF_HUB_OFFLINE": "1"}
+        # Each test starts several interpreters, which should not compile the same source again.
+        self.environment |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(bytecode)}
         self.started = []
 
     def arguments(self, *overrides):
@@ -104,8 +106,8 @@ class Bench:
 
 
 @pytest.fixture
-def bench(tmp_path):
-    bench = Bench(tmp_path)
+def bench(tmp_path, tmp_path_factory):
+    bench = Bench(tmp_path, tmp_path_factory.getbasetemp() / "bytecode")
     yield bench
     for process in bench.started:
         process.kill()

@@ -88,6 +88,12 @@ def test_the_time_in_a_setting_is_one_moment_for_all_points(desk):
     assert desk.plan("seed=1,2,3", "output=runs/${now:%f}").settings.output.removeprefix("runs/").isdigit()
 
 
+def test_a_path_needs_no_quotes_of_hydras(desk):
+    desk.write("données (1)/l'été=2.yaml", "seed: 4")
+    assert desk.table("seed", "sweep=données (1)/l'été=2.yaml") == [(4,)]
+    assert "cannot read" in desk.error("sweep=é,è")
+
+
 def test_a_data_set_preset(desk):
     desk.write("conf/dataset/haystack.yaml", "name: needle\nlength: 512")
     assert desk.table("dataset dataset.length dataset.depth", "dataset=haystack", "dataset.depth=0") == [
