@@ -1,4 +1,7 @@
+import subprocess
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -68,6 +71,19 @@ def test_a_peak_does_not_leak_into_the_next_point(tiny_model):
     )
     assert hoarding - before == pytest.approx(200e6, rel=0.2)
     assert after - before < 40e6
+
+
+def test_peaks_do_not_grow_with_the_number_of_prompt_lengths_seen(tiny_model):
+    script = f"""
+from tests.test_job import *
+samples = [Sample(str(n), "", token_ids=tuple(range(n)), max_new_tokens=1) for n in range(100, 200)]
+peaks = [record.peak_memory_bytes for record in run_point("{tiny_model("mixtral")}", samples)]
+print(peaks[-1] - peaks[0])
+"""
+    # In a new process, as in a worker: oneDNN reads its cache's size once.
+    root = Path(__file__).resolve().parents[1]
+    growth = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, check=True).stdout
+    assert int(growth) < 40e6
 
 
 def test_a_single_token_has_no_time_per_token(tiny_model):

@@ -1,5 +1,8 @@
 """Linear layers through oneDNN on a CPU: with prepacked weights, a few rows cost no more than one."""
 
+import os
+from bisect import bisect_left
+from functools import cache
 from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary
@@ -9,6 +12,8 @@ import torch.nn.functional as F
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 _TYPICAL_ROWS = 4
+_KEPT_SHAPES = 160
+_COMMON_ROWS = (1, 2, 3, 4, 6, *range(8, 32, 4), *range(32, 64, 8), *range(64, 128, 16), *range(128, 257, 32))
 _SIBLING_NAMES = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 _ROUTER_NAMES = {"gate", "router"}  # models read these layers' weights directly
 _numbers = count()  # not addresses: equal numbers in every process let the compiler reuse its cache
@@ -22,9 +27,31 @@ def _onednn_linear(states: torch.Tensor, weight: torch.Tensor, bias: torch.Tenso
     return torch.ops.mkldnn._linear_pointwise.default(states, weight, bias, "none", [], "")
 
 
+@cache
+def _settle_kernel_cache() -> None:
+    """oneDNN keeps about 0.7 MB for each shape that it has seen, which would make peaks grow from point to point.
+
+    A small cache that is full from the start holds the same memory in every point.
+    """
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # oneDNN's own, and torch's
+        os.environ.setdefault(variable, str(_KEPT_SHAPES))
+    weight = torch.zeros(200, 200)
+    for rows in range(1, _KEPT_SHAPES + 1):
+        _onednn_linear(weight[:rows], weight, None)
+
+
 def plain_linear(states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     """For weights that are not prepacked, such as experts', which must run alike wherever they are kept."""
-    return _onednn_linear(states, weight, bias) if _suits_onednn(weight) else F.linear(states, weight, bias)
+    if not _suits_onednn(weight):
+        return F.linear(states, weight, bias)
+    rows = len(states)
+    if rows > _COMMON_ROWS[-1]:
+        return torch.cat([plain_linear(part, weight, bias) for part in states.split(_COMMON_ROWS[-1])])
+    # Every expert gets another number of tokens, and a new shape takes longer to build than to run.
+    padding = _COMMON_ROWS[bisect_left(_COMMON_ROWS, rows)] - rows
+    if not padding:
+        return _onednn_linear(states, weight, bias)
+    return _onednn_linear(F.pad(states, (0, 0, 0, padding)), weight, bias)[:rows]
 
 
 class PackedLinear(torch.nn.Module):
@@ -32,6 +59,7 @@ class PackedLinear(torch.nn.Module):
 
     def __init__(self, *linears: torch.nn.Linear) -> None:
         super().__init__()
+        _settle_kernel_cache()
         self.widths = [linear.out_features for linear in linears]
         self.in_features, self.out_features = linears[0].in_features, sum(self.widths)
         weight = torch.cat([linear.weight for linear in linears]) if len(linears) > 1 else linears[0].weight
