@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from matplotlib.figure import Figure
 
 from harness.report.chart import Chart, draw, specify, telling_measures
-from harness.report.pareto import draw_frontier, tradeoffs
+from harness.report.pareto import draw_frontier, is_contested
 from harness.report.view import View, Workload, grouped, is_number
 from harness.results.display import determines
 from harness.results.measures import Row
@@ -62,7 +62,7 @@ def _figures(view: View) -> Iterator[tuple[list[str], Figure]]:
 
 
 def _contested(view: View) -> list[Workload]:
-    return [] if view.table.by else [one for one in view.workloads() if len(one.rows) > 2 and tradeoffs(one)]
+    return [] if view.table.by else list(filter(is_contested, view.workloads()))
 
 
 def _curves(view: View) -> list[Chart]:

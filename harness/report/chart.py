@@ -44,10 +44,15 @@ def specify(
         require(any(row[name] is not None for row in rows), f"column '{name}' is empty on every finished point")
     for name in ys:
         require(any(is_number(row[name]) for row in rows), f"column '{name}' holds no numbers, so it cannot be y")
-    if x and any(is_number(row[x]) for row in rows):
+    if x and (x in view.table.by or any(is_number(row[x]) for row in rows)):
         rows = [row for row in rows if row[x] is not None]
     hue, facet = list(hue), list(facet)
     others = [name for name in view.swept(rows) if name not in (x, *hue, *facet)]
+    if hue:
+        series = [tuple(row[name] for name in hue) for row in rows]
+        others = [
+            name for name in others if view.shares_baseline(name) or not determines(series, [row[name] for row in rows])
+        ]
     if x in view.settings:
         others = [name for name in others if not _follows(rows, name, x)]
     elif x:
@@ -83,6 +88,8 @@ def telling_measures(view: View, rows: list[Row], x: str | None) -> list[str]:
         *(name for name in own if baselines and families[name.partition("_")[0]] < 4),
     )
 
+    apart = [name for name in view.swept(rows) if not _follows(rows, name, x)] if x in view.settings and x else []
+    curves = [curve for curve in grouped(rows, apart) if len(curve) > 1] or [rows]
     several_methods = len(grouped(rows, ["method"])) > 1
 
     def tells(name: str) -> bool:
@@ -92,7 +99,7 @@ def telling_measures(view: View, rows: list[Row], x: str | None) -> list[str]:
         if name in (*always, *_TIMES):
             return True
         if name in own or not baselines:
-            return varies(values) or len(rows) == 1
+            return len(rows) == 1 or any(varies(row[name] for row in curve) for curve in curves)
         return any(varies([row[name], (view.baseline(row) or {}).get(name)]) for row in rows)
 
     return list(filter(tells, dict.fromkeys(ranked)))
@@ -160,7 +167,7 @@ def _draw_lists(view: View, chart: Chart, facets: list[list[Row]], notes: list[s
             continue
         series = [panel.Series([row], style.series_style(methods.index(row["method"]), row["timing"])) for row in rows]
         panel.draw_list(axes, view, series, chart.ys[column], chart.log)
-        style.panel_title(axes, describe(rows[0], chart.facet))
+        style.panel_title(axes, describe(rows[0], chart.facet), width=32)
         if column % across == 0:
             axes.set_yticklabels([style.literal(texts[id(row)]) for row in rows])
     return figure
@@ -168,7 +175,9 @@ def _draw_lists(view: View, chart: Chart, facets: list[list[Row]], notes: list[s
 
 def _follows(rows: list[Row], name: str, x: str) -> bool:
     """Whether the setting was zipped with x, so that it adds nothing to split by."""
-    return name != "method" and determines([row[x] for row in rows], [row[name] for row in rows])
+    return name not in ("model", "dataset", "method") and determines(
+        [row[x] for row in rows], [row[name] for row in rows]
+    )
 
 
 def _baseline_entry(view: View, chart: Chart) -> list[style.Entry]:

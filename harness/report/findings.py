@@ -9,6 +9,7 @@ from harness.results.measures import Row
 
 # Peaks wander by a few percent between equal runs.
 _LEAST_PEAK_SAVING = 0.1
+_NOTABLE_PREPARATION = 0.05  # as a share of the latency
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ def _fastest(workload: Workload, eligible: list[Row], max_loss: float) -> Findin
         low is None and "Too few samples for an interval.",
         low is not None and low <= 1 and "The interval includes 1: it may be no faster than the baseline.",
         rivals and f"Its interval overlaps that of {rivals} other setting{'s' * (rivals > 1)}.",
+        (best.get("prepare_ms") or 0) > _NOTABLE_PREPARATION * (best.get("latency_ms") or 0)
+        and f"It leaves out {best['prepare_ms']:,.0f} ms a sample of work done ahead of the request.",
         best["timing"] != "measured" and f"The time is {best['timing']}.",
         best.get("pairing") == "separate"
         and best.get("baseline_drift") is None

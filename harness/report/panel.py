@@ -57,6 +57,8 @@ def draw_categories(axes: Axes, view: View, series: list[Series], x: str, y: str
     axes.set_xlim(-0.5, len(texts) - 0.5)
     axes.set_xlabel(style.literal(caption(x)), fontsize=9)
     axes.grid(visible=False, axis="x")
+    for place in range(1, len(texts), 2):
+        axes.axvspan(place - 0.5, place + 0.5, color="#F4F6F8", linewidth=0, zorder=0)
     style.number_axis(axes.yaxis, y, heights, None if log is None else "y" in log)
 
 

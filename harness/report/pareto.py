@@ -57,6 +57,12 @@ def tradeoffs(workload: Workload) -> list[Tradeoff]:
     return [tradeoff for tradeoff in found if len(tradeoff.rows(rows)) > 1]
 
 
+def is_contested(workload: Workload) -> bool:
+    """Whether two settings or more trade one thing for another, so that a frontier says more than a list."""
+    rows, stakes = _sized(workload), {name for found in tradeoffs(workload) for name in (found.x, found.y)}
+    return len(rows) > 2 and any(varies(row.get(name) for row in rows) for name in stakes - {"speedup", "latency_ms"})
+
+
 def draw_frontier(view: View, workload: Workload) -> Figure:
     rows, found = _sized(workload), tradeoffs(workload)
     require(found, "a frontier needs two finished points that differ in size or quality")
@@ -76,7 +82,7 @@ def draw_frontier(view: View, workload: Workload) -> Figure:
     legend.append(style.Entry("Pareto frontier", _FRONTIER_STYLE))
     panel = (4.6, 3.7) if len(found) > 1 else (6.4, 4)
     figure, panels = style.sheet((1, len(found)), panel, workload.title, legend, style.footnote(view, rows))
-    stored = any(row.get(STORED_BYTES) for row in rows)
+    size_column = STORED_BYTES if any(row.get(STORED_BYTES) for row in rows) else "kv_bytes"
     for axes, tradeoff in zip(panels, found, strict=True):
         x, y, shown = tradeoff.x, tradeoff.y, tradeoff.rows(rows)
         for part in grouped(tradeoff.rows(subjects), ["method", "timing"]):
@@ -88,8 +94,7 @@ def draw_frontier(view: View, workload: Workload) -> Figure:
         worst = max(shown, key=lambda row: _cost(row, x))
         steps = [(row[x], row[y]) for row in edge] + [(worst[x], row[y]) for row in edge[-1:]]
         axes.plot(*zip(*steps, strict=True), drawstyle="steps-post", **_FRONTIER_STYLE)
-        title = f"KV cache{' as stored' if stored else ''} (bytes)" if x == _SIZE else None
-        style.number_axis(axes.xaxis, x, [row[x] for row in shown], title=title)
+        style.number_axis(axes.xaxis, size_column if x == _SIZE else x, [row[x] for row in shown])
         style.number_axis(axes.yaxis, y, [row[y] for row in shown])
         _zoom(axes, [row[y] for row in shown])
         _number(axes, [(row[x], row[y], numbers[id(row)]) for row in shown if id(row) in numbers])

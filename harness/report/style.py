@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from harness.report.view import View, is_number
+from harness.report.view import View
 from harness.results.columns import bounds, caption
 from harness.results.display import byte_power, byte_unit
 from harness.results.measures import Row
@@ -122,37 +122,31 @@ def sheet(
     return figure, panels
 
 
-def number_axis(axis: Axis, name: str, values: list[float], log: bool | None = None, title: str | None = None) -> None:
-    """Titles and scales an axis that has been drawn on. Times and sizes start at zero unless they span a wide range."""
-    axes, letter = axis.axes, "x" if axis is axis.axes.xaxis else "y"
-    values = list(filter(is_number, values))
-    positive = bool(values) and min(values) > 0
-    if positive and (log or (log is None and max(values) > _WIDE_RANGE * min(values))):
-        axes.set(**{f"{letter}scale": "log"})
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if max(values) < 200 * min(values) else (1,)))
+def number_axis(axis: Axis, name: str, values: list[float], log: bool | None = None) -> None:
+    """Titles and scales an axis that has been drawn on."""
+    letter = "x" if axis is axis.axes.xaxis else "y"
+    least, most = min(values, default=0), max(values, default=0)
+    log = least > 0 and (most > _WIDE_RANGE * least if log is None else log)
+    if log:
+        axis.axes.set(**{f"{letter}scale": "log"})
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if most < 200 * least else (1,)))
         axis.set_minor_formatter(NullFormatter())
     low, high = axis.get_view_interval()
-    if positive and name.endswith(("_ms", "_bytes", "_per_s", "speedup")):
+    if least > 0 and not name.startswith("score"):
         # An interval over two or three samples can be so long that it would flatten everything else.
-        low, high = max(low, min(values) / 3), min(high, 2 * max(values))
-        from_zero = axis.get_scale() == "linear" and not name.endswith("speedup")
-        low, high = (0, high * 1.04) if from_zero else (low, high)
-    elif (
-        name.endswith("_rate")
-        and letter == "y"
-        and axis.get_scale() == "linear"
-        and 0 <= min(values, default=-1) <= max(values) <= 1
-    ):
+        low, high = max(low, least / 3), min(high, 2 * most)
+    if not log and least > 0 and name.endswith(("_ms", "_bytes", "_per_s")):
+        low, high = 0, high * 1.04
+    if not log and name.endswith("_rate") and (letter == "y" or name == "match_rate") and 0 <= least <= most <= 1:
         low, high = -0.03, 1.03
-    axes.set(**{f"{letter}lim": (low, high)})
-    power = byte_power(max(values, default=0)) if name.endswith("_bytes") else 0
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{round(value / 1000**power, 12):,.6g}"))
-    text = (title or caption(name)).replace("(bytes)", f"({byte_unit(power)})")
-    axis.set_label_text(literal(text), fontsize=_FONT)
+    axis.axes.set(**{f"{letter}lim": (low, high)})
+    power = byte_power(most) if name.endswith("_bytes") else 0
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{round(value / 1000**power, 12):,.7g}"))
+    axis.set_label_text(literal(caption(name).replace("(bytes)", f"({byte_unit(power)})")), fontsize=_FONT)
 
 
-def panel_title(axes: Axes, text: str) -> None:
-    axes.set_title(literal("\n".join(textwrap.wrap(text, 44))), fontsize=_FONT)
+def panel_title(axes: Axes, text: str, width: int = 42) -> None:
+    axes.set_title(literal("\n".join(textwrap.wrap(text, width))), fontsize=_FONT)
 
 
 def footnote(view: View, rows: list[Row], *more: str) -> str:

@@ -3,15 +3,21 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from statistics import median
 from typing import Any
 
 from harness.errors import require
-from harness.results.columns import BASELINE_METHOD, is_workload
+from harness.results.columns import BASELINE_METHOD, bounds, is_workload
 from harness.results.display import brief, swept
 from harness.results.measures import Row
 from harness.results.table import Table, rank
 
 STORED_BYTES = "stored_bytes"  # a method's figure for the KV as it stores or sends it
+_SPEEDUP_OF = {
+    "ttft_ms": ("ttft_speedup", 1),
+    "tpot_ms": ("tpot_speedup", 1),
+    "tokens_per_s": ("throughput_speedup", -1),
+}
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,12 @@ class View:
         self.settings = [*table.by, *table.settings, "hardware"]
         finished = [row for row in self.rows if row["status"] == "ok"]
         self._baselines = {self._workload_key(row): row for row in finished if row["method"] == BASELINE_METHOD}
-        led = {self._workload_key(row) for row in finished if row["method"] != BASELINE_METHOD}
+        led = defaultdict(list)
+        for row in finished:
+            if row["method"] != BASELINE_METHOD:
+                led[self._workload_key(row)].append(row)
+        for key in led.keys() & self._baselines.keys():
+            self._baselines[key] = self._baselines[key] | _times_beside(led[key])
         # A baseline is drawn as a line beside its points; one without any is a subject itself.
         self.subjects = [
             row for row in finished if row["method"] != BASELINE_METHOD or self._workload_key(row) not in led
@@ -75,6 +86,16 @@ class View:
         # A replay of a foreign file has no baseline, only its labels.
         workload = row.get("baseline") or (row["model"], row.get("dataset"))
         return workload, row.get("hardware"), *(row[name] for name in self.table.by)
+
+
+def _times_beside(rows: list[Row]) -> Row:
+    """Where every point was timed beside the baseline, those times give its line, as they give the speed-ups."""
+    times: Row = {}
+    if all(row.get("pairing") == "interleaved" for row in rows):
+        for name, (speedup, power) in _SPEEDUP_OF.items():
+            if beside := [row[name] * row[speedup] ** power for row in rows if row.get(name) and row.get(speedup)]:
+                times |= {name: median(beside), **dict.fromkeys(bounds(name))}
+    return times
 
 
 def grouped(rows: Iterable[Row], names: Iterable[str]) -> list[list[Row]]:

@@ -77,6 +77,8 @@ _CAPTIONS = {
     "tpot_speedup": "Decode speed-up (×)",
     "throughput_speedup": "Throughput speed-up (×)",
     "match_rate": "Outputs equal to the baseline's",
+    "dataset.length": "Prompt length (tokens)",
+    "stored_bytes": "KV cache as stored (bytes)",
     "kl": "KL from the baseline (nats)",
 }
 _UNITS = {"_ms": "ms", "_bytes": "bytes", "_gbps": "Gbit/s", "_per_s": "1/s"}
@@ -93,4 +95,5 @@ def caption(column: str) -> str:
         return _CAPTIONS[column]
     suffix = next((suffix for suffix in _UNITS if column.endswith(suffix)), "")
     words = column.removesuffix(suffix).replace("_", " ").replace(".", " ")
+    words = " ".join(word.upper() if word in ("kv", "ttft", "tpot") else word for word in words.split())
     return words[:1].upper() + words[1:] + (f" ({_UNITS[suffix]})" if suffix else "")

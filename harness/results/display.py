@@ -34,13 +34,19 @@ def swept(rows: list[Row], settings: Iterable[str]) -> list[str]:
         repeats = (name.startswith((f"{other}.", f"{other}_")) and determines(kept[other], values) for other in kept)
         if varies and not any(repeats):
             kept[name] = values
-    # A knob that nobody typed, such as a default that depends on the policy, is named only if it tells points apart.
-    typed = {word.strip("'").partition("=")[0] for row in chosen for word in (row.get("command") or "").split()}
-    for name in [name for name in reversed(kept) if typed and "." in name and name not in typed]:
+    # A knob that nobody typed, or that has one value wherever it applies, is named only if it tells points apart.
+    typed = set().union(*map(_typed_keys, chosen))
+    derived = [name for name in reversed(kept) if typed and "." in name and name not in typed]
+    constant = [name for name in reversed(kept) if len(set(kept[name]) - {None}) == 1]
+    for name in dict.fromkeys(derived + constant):
         others = [values for other, values in kept.items() if other != name]
         if others and determines(list(zip(*others, strict=True)), kept[name]):
             del kept[name]
     return list(kept)
+
+
+def _typed_keys(row: Row) -> set[str]:
+    return {word.strip("'").partition("=")[0] for word in (row.get("command") or "").split()}
 
 
 def determines(causes: list[Any], effects: list[Any]) -> bool:
@@ -50,6 +56,9 @@ def determines(causes: list[Any], effects: list[Any]) -> bool:
 def label(row: Row, names: Iterable[str]) -> str:
     """The method and these settings. A knob drops its method's name unless two knobs would then look alike."""
     shown = [name for name in names if name != "method" and row.get(name) is not None]
+    if typed := _typed_keys(row):
+        # A list that follows from the other knobs is long, and adds nothing to them.
+        shown = [name for name in shown if name in typed or not str(row[name]).startswith("[")]
     short = [name if is_workload(name) else name.rpartition(".")[2] for name in shown]
     keys = short if len(set(short)) == len(short) else shown
     method = "baseline" if row["method"] == BASELINE_METHOD else row["method"] or row["point"]

@@ -64,7 +64,7 @@ def open_runs(directories: Iterable[Path]) -> list[Run]:
 
 
 def tabulate(runs: list[Run], baselines: list[Run], samples: bool = False, by: str | None = None) -> Table:
-    settings = {name for run in runs for name in build.settings(run)}
+    settings = dict.fromkeys(name for run in runs for name in build.settings(run))
     whole = by in settings or (by in FIXED and by not in build.GROUPING_FIELDS)
     require(not whole, f"cannot split by {by}: choose from {', '.join(build.GROUPING_FIELDS)} or a method's figure")
     blocks = [block for pair in pairs(runs, baselines) for block in _blocks(pair, samples, by)]
@@ -93,5 +93,5 @@ def _joined(tables: list[Table]) -> Table:
         key = tuple(row.get(name) for name in identity)
         if key not in kept or kept[key]["status"] != "ok" == row["status"]:
             kept[key] = row
-    settings = {name for table in tables for name in table.settings}
+    settings = dict.fromkeys(name for table in tables for name in table.settings)
     return Table.of(list(map(Block, kept.values())), settings, first.per_sample, first.by)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from math import isfinite
@@ -38,13 +38,16 @@ class Table:
     columns: dict[str, list[Any]]  # each holds one of bool, int, float and str, and None
 
     @classmethod
-    def of(cls, blocks: list[Block], settings: Collection[str], per_sample: bool, by: Iterable[str] = ()) -> "Table":
+    def of(cls, blocks: list[Block], settings: Iterable[str], per_sample: bool, by: Iterable[str] = ()) -> "Table":
         """Every fixed column is there, measured or not."""
         measures = names.SAMPLE_MEASURES if per_sample else names.POINT_MEASURES
         notes = names.SAMPLE_NOTES if per_sample else names.POINT_NOTES
-        blocks = _in_reading_order(blocks, settings)
+        # Within a method or the data set, knobs keep the order in which they are declared.
+        knobs = sorted(
+            settings, key=lambda name: ("." not in name, not names.is_workload(name), name.rpartition(".")[0])
+        )
+        blocks = _in_reading_order(blocks, knobs)
         figures = {name: None for block in blocks for name in chain(block.shared, block.own) if name not in notes}
-        knobs = sorted(settings, key=lambda name: ("." not in name, not names.is_workload(name), name))
         order = dict.fromkeys((*names.KEYS, *by, *names.FIRST_SETTINGS, *knobs, *measures, *figures, *notes))
         return cls(
             {name: typed(name, [*chain.from_iterable(block.column(name) for block in blocks)]) for name in order}
@@ -113,7 +116,7 @@ class Table:
 
 def _in_reading_order(blocks: list[Block], settings: Iterable[str]) -> list[Block]:
     """By workload; within one, the baseline and then each method by its knobs."""
-    ordered = sorted(set(settings) - set(names.FIRST_SETTINGS))
+    ordered = [name for name in settings if name not in names.FIRST_SETTINGS]
     workload = ["model", "dataset", *filter(names.is_workload, ordered)]
     knobs = ["method", "cache_rate", *(name for name in ordered if name not in workload)]
     rows = (block.shared for block in blocks)

@@ -66,6 +66,17 @@ def test_the_baseline_is_a_curve_where_x_changes_the_workload(tmp_path):
     assert [name for name, _ in automatic.figures(View(read([tmp_path])))] == ["reuse-length"]
 
 
+def test_the_baseline_line_follows_interleaved_timings(tmp_path):
+    write_point(tmp_path, simulate(3, speedup=0.5))
+    records = simulate(3, speedup=3)
+    for record, beside in zip(records, simulate(3), strict=True):
+        record.paired = vars(beside)
+    write_point(tmp_path, records, {"method": "trim", "trim.rate": 1})
+    frame = load(tmp_path)
+    levels = [axes.lines[-1].get_ydata()[0] for axes in plot(frame, "trim.rate", ["ttft_ms", "tokens_per_s"]).axes]
+    assert levels == pytest.approx([frame.ttft_ms[0] / 2, frame.tokens_per_s[0] * 2])
+
+
 def test_emulated_and_modelled_points_are_marked(sweep):
     (axes,) = plot(load(sweep), y="ttft_ms").axes
     labels = [text.get_text() for text in axes.get_yticklabels()]

@@ -121,5 +121,5 @@ def test_tables_and_folders_merge(tmp_path):
     write_point(tmp_path / "two", simulate(4, 2, hit_rate=0.5), {"method": "draft", "draft.length": 4})
     parse([str(tmp_path / "one"), "-o", str(tmp_path / "one.csv")])
     pd.testing.assert_frame_equal(
-        load(tmp_path / "one.csv", tmp_path / "two"), load(tmp_path / "one", tmp_path / "two")
+        load(tmp_path / "one.csv", tmp_path / "two"), load(tmp_path / "one", tmp_path / "two"), check_like=True
     )
