@@ -14,12 +14,12 @@ from benchmarks.comparison import Comparison, alternate
 from harness.engine import Feed, KVBlock
 from methods.cachegen import CacheGen
 from methods.cachegen.coder import Coder
-from methods.cachegen.entropy import Layout, Tables, count_symbols
+from methods.cachegen.entropy import TOTAL, Layout, Tables, count_symbols
 from methods.cachegen.levels import ENTROPY_CODED, Bins
 from methods.cachegen.quantise import quantise
 from methods.cachegen.released import SEGMENT_TOKENS
 
-_ROUNDS = 5
+_ROUNDS = 3
 
 
 def run(data: Path) -> Iterator[Comparison]:
@@ -61,7 +61,8 @@ def _symbol_decoding(block: KVBlock) -> Iterator[Comparison]:
         return values
 
     channels = symbols.transpose(1, 2).flatten(0, 1).int().numpy()
-    models = [constriction.stream.model.Categorical(row / row.sum(), perfect=False) for row in np.diff(cdf.numpy())]
+    frequencies = np.diff(cdf.numpy().view(np.uint16))
+    models = [constriction.stream.model.Categorical(row / TOTAL, perfect=False) for row in frequencies]
     stack, queue = constriction.stream.stack.AnsCoder(), constriction.stream.queue.RangeEncoder()
     for index in range(len(models)):
         stack.encode_reverse(channels[-1 - index], models[-1 - index])

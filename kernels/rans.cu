@@ -12,5 +12,5 @@ extern "C" __global__ void rans_encode(const rans::Job job) {
 }
 
 extern "C" __global__ void rans_decode(const rans::Job job) {
-  if (thread_index() < rans::streams(job)) rans::decode_streams<1>(job, thread_index(), 1);
+  if (thread_index() < rans::streams(job)) rans::decode_streams<rans::OneLane, 1>(job, thread_index());
 }

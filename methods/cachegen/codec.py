@@ -1,7 +1,6 @@
 """What a codec is, and the model that it serves."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 
@@ -39,7 +38,6 @@ class ModelCard:
 class Codec:
     """Turns one chunk into named arrays, and a frame of them back into keys and values."""
 
-    name: ClassVar[str]
     basis_id = ""
 
     def __init__(self, model: ModelCard, device: torch.device) -> None:

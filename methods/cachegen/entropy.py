@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -12,30 +13,37 @@ from methods.cachegen.launch import launch
 TOTAL = 1 << 16  # of a table's frequencies
 MOST_STREAM_SYMBOLS = 32000  # at two bytes each, a stream's length still fits 16 bits
 _GUIDE_BUCKETS = 256
-_PADDING = 2  # the decoder looks two bytes ahead
+_PADDING = 4  # after the last stream, as the decoder looks ahead
+ABREAST = 32  # the host decodes fastest where channels and width are multiples of this
 
 
 class Tables:
-    """Cumulative frequencies, [tables, alphabet + 1], each row rising from 0 to TOTAL."""
+    """Cumulative frequencies, [tables, alphabet + 1], from 0 to TOTAL. No one symbol may have it all."""
 
     def __init__(self, cdf: torch.Tensor) -> None:
-        self.cdf = cdf.int().contiguous()
+        self.cdf = cdf.short().contiguous()  # modulo TOTAL
         self.sizes = {"tables": len(cdf), "alphabet": cdf.shape[1] - 1}
 
     @classmethod
     def from_counts(cls, counts: torch.Tensor, tokens: int) -> "Tables":
         """The released code's tables, in which every symbol can be coded. `counts` is [tables, alphabet]."""
         alphabet = counts.shape[1]
-        below = F.pad(counts.cumsum(dim=1), (1, 0))
-        cdf = (TOTAL - 1 - alphabet) * below // tokens + torch.arange(alphabet + 1, device=counts.device)
+        wide_enough = torch.int32 if tokens * TOTAL < 2**31 else torch.int64
+        below = F.pad(counts.cumsum(dim=1, dtype=wide_enough), (1, 0))
+        cdf = (TOTAL - 1 - alphabet) * below // tokens + torch.arange(alphabet + 1).to(below)
         cdf[:, -1] = TOTAL
         return cls(cdf)
 
     @cached_property
     def guide(self) -> torch.Tensor:
-        guide = self.cdf.new_empty(len(self.cdf), _GUIDE_BUCKETS, dtype=torch.int16)
+        guide = self.cdf.new_empty(len(self.cdf) * _GUIDE_BUCKETS + 1)
         launch("rans_guide", len(self.cdf), self.sizes, cdf=self.cdf, guide=guide)
         return guide
+
+
+def empty_floats(shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    """NumPy asks the system for huge pages. Faulting small ones in would take as long as decoding does."""
+    return torch.from_numpy(np.empty(shape, np.float32)) if device.type == "cpu" else torch.empty(shape, device=device)
 
 
 def count_symbols(symbols: torch.Tensor, alphabet: int) -> torch.Tensor:
@@ -98,7 +106,7 @@ class Layout:
         _require_shape(centres, self.shape[:1])
         _require_shape(scales, self.shape[:2])
         require_sound(lengths.shape == (self.streams,) and len(data) >= _PADDING, "its streams are not all there")
-        values = scales.new_empty(self.shape, dtype=torch.float32)
+        values = empty_floats(self.shape, data.device)
         results = self._run(
             "rans_decode",
             guide=self.tables.guide,
@@ -114,7 +122,7 @@ class Layout:
     def _run(self, kernel: str, **buffers: torch.Tensor) -> torch.Tensor:
         sizes = dict(zip(("planes", "tokens", "channels"), self.shape, strict=True)) | self.tables.sizes
         sizes |= {"segment": self.segment, "width": self.width, "size": len(buffers.get("data", ()))}
-        results = self.tables.cdf.new_empty(self.streams)
+        results = self.tables.cdf.new_empty(self.streams, dtype=torch.int32)
         launch(
             kernel,
             self.streams,

@@ -14,7 +14,7 @@ CUDA_OPTIONS = ("--std=c++17",)
 _BLOCK_THREADS = 32  # streams are few and long, so small blocks spread them over the most multiprocessors
 _SIZES = ("planes", "tokens", "channels", "segment", "width", "tables", "alphabet", "size")
 _BUFFERS = {
-    "cdf": torch.int32,
+    "cdf": torch.int16,
     "guide": torch.int16,
     "channel_tables": torch.int32,
     "token_shifts": torch.int32,

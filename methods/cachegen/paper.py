@@ -14,8 +14,6 @@ _CENTRES = {"anchors": 127, "differences": 31}
 
 
 class Paper(PlaneCodec):
-    name = "paper"
-
     def encode_part(self, part: str, planes: torch.Tensor, level: int) -> Arrays:
         layers, tokens, _ = planes.shape
         arrays, anchors = self._encode("anchors", planes[:, ::GROUP_TOKENS], finest=planes.new_zeros(()))

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from methods.cachegen.codec import Arrays, ModelCard, PlaneCodec
-from methods.cachegen.entropy import TOTAL, Layout, Tables, count_symbols, read_streams, stream_arrays
+from methods.cachegen.entropy import Layout, Tables, count_symbols, read_streams, stream_arrays
 from methods.cachegen.frames import Frame, require_sound
 from methods.cachegen.levels import Bins
 from methods.cachegen.quantise import centres_of, quantise, step_sizes
@@ -15,8 +15,6 @@ SEGMENT_TOKENS = 256
 
 
 class Released(PlaneCodec):
-    name = "released"
-
     def __init__(self, model: ModelCard, device: torch.device, bins: Mapping[str, int] | None = None) -> None:
         """`bins` replaces fields of each level's `Bins`."""
         super().__init__(model, device)
@@ -29,17 +27,13 @@ class Released(PlaneCodec):
         symbols, largest = quantise(planes, bins)
         tables = Tables.from_counts(count_symbols(symbols, max(by_layer)), planes.shape[1])
         streams = Layout.by_channel(tables, planes.shape, SEGMENT_TOKENS).encode(symbols)
-        edges = tables.cdf.clamp(max=TOTAL - 1).to(torch.uint16)
-        return {"bins": bins, "largest": largest, "tables": edges} | stream_arrays(*streams)
+        return {"bins": bins, "largest": largest, "tables": tables.cdf} | stream_arrays(*streams)
 
     def decode_part(self, part: str, frame: Frame, shape: tuple[int, int, int]) -> torch.Tensor:
         layers, tokens, channels = shape
         bins = frame.array(f"{part}.bins", torch.int16, (layers,))
         require_sound(bins.min() >= 4, "it has too few bins")
-        cdf = (
-            frame.array(f"{part}.tables", torch.uint16, (layers * channels, int(bins.max()) + 1)).to(self.device).int()
-        )
-        cdf[:, -1] = TOTAL
+        cdf = frame.array(f"{part}.tables", torch.int16, (layers * channels, int(bins.max()) + 1)).to(self.device)
         bins, largest = bins.to(self.device), frame.array(f"{part}.largest", torch.float16, (layers, tokens))
         return Layout.by_channel(Tables(cdf), shape, SEGMENT_TOKENS).decode(
             *read_streams(frame, f"{part}.", self.device), centres_of(bins), step_sizes(largest.to(self.device), bins)

@@ -127,7 +127,6 @@ class Streamer(Transport):
             "kv_decode_ms": receipt.decode_s * 1e3,
             "text_prefill_ms": receipt.text_s * 1e3,
         }
-        row.ratios["text_rate"] = (all_tokens - coded_tokens, all_tokens)
         if coded:
             values = coded_tokens * token_values
             row.ratios |= {
@@ -137,3 +136,4 @@ class Streamer(Transport):
                 "mean_level": (sum(tokens * sending.option for tokens, sending in coded), coded_tokens),
                 "decode_values_per_s": (values, receipt.decode_s),
             }
+        row.ratios["text_rate"] = (all_tokens - coded_tokens, all_tokens)

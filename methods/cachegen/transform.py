@@ -1,5 +1,7 @@
 """This project's codec: decorrelate with a fitted basis, then quantise all components with one step."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 
@@ -7,7 +9,7 @@ from harness.engine import KVBlock
 from harness.errors import require
 from methods.cachegen.basis import EXACT_TOKENS, Basis, by_token, to_units
 from methods.cachegen.codec import Arrays, Codec, ModelCard
-from methods.cachegen.entropy import Layout, read_streams, stream_arrays
+from methods.cachegen.entropy import ABREAST, Layout, empty_floats, read_streams, stream_arrays
 from methods.cachegen.frames import Frame, deflated, require_sound
 from methods.cachegen.ladder import RUNGS_PER_OCTAVE, Ladder
 
@@ -21,8 +23,6 @@ _STREAM_SYMBOLS = 3000  # a stream costs six bytes
 
 
 class Transform(Codec):
-    name = "transform"
-
     def __init__(self, model: ModelCard, device: torch.device, basis: Basis, recent_tokens: int) -> None:
         super().__init__(model, device)
         require(basis.model == model, f"the basis is for another model ({basis.model.id}, not {model.id})")
@@ -30,7 +30,11 @@ class Transform(Codec):
         self._mean, self._opening, self._probe = (each.to(device) for each in (basis.mean, basis.opening, basis.probe))
         self._dtype = _product_dtype(device)
         self._groups = [
-            (group.units, group.analysis.to(device, self._dtype), group.synthesis.to(device, self._dtype))
+            (
+                group.units,
+                group.analysis.to(device, self._dtype),
+                group.synthesis.to(device, self._dtype).T.contiguous(),
+            )
             for group in basis.groups
         ]
         self._ladder = Ladder(basis.cdf.to(device))
@@ -67,7 +71,7 @@ class Transform(Codec):
         model, tokens = self.model, len(positions)
         exact, form = frame.array("exact_form", torch.uint8, (2,)).tolist()
         require_sound(exact <= tokens and form < len(_EXACT_DTYPES), "its exact tokens are at odds")
-        entries = torch.empty(model.layers, model.heads, tokens, self._mean.shape[1], device=self.device)
+        entries = empty_floats((model.layers, model.heads, tokens, self._mean.shape[1]), self.device)
         entries[:, :, :exact] = frame.array("exact", _EXACT_DTYPES[form], entries[:, :, :exact].shape)
         if exact < tokens:
             self._decode_groups(frame, entries.flatten(0, 1)[:, exact:])
@@ -82,7 +86,7 @@ class Transform(Codec):
     def _shifts(self, centred: torch.Tensor, following: int) -> torch.Tensor:
         """By how many rungs each token's step is finer than the level's."""
         log_sensitivity = (centred @ self._probe[..., None]).sum(dim=(0, 2))
-        octaves = _SENSITIVITY_POWER * log_sensitivity.exp().log2()
+        octaves = _SENSITIVITY_POWER * log_sensitivity / math.log(2)
         ages = following + torch.arange(centred.shape[1], 0, -1, device=self.device)
         octaves = (
             octaves.clamp(min=_COARSEST_OCTAVE) + _RECENCY_POWER * (self._recent_tokens / ages).clamp(min=1).log2()
@@ -130,13 +134,14 @@ class Transform(Codec):
             if len(at):
                 require_sound(0 <= at.min() <= at.max() < components.numel(), "an outlier lies outside it")
                 components.view(-1).index_add_(0, at, excess * steps[at // components.shape[1]])
-            channels = components.to(self._dtype) @ synthesis[: components.shape[1]]
-            offset = self._mean[group] + (mean.to(self._dtype) @ synthesis).view_as(self._mean[group])
+            channels = F.linear(components.to(self._dtype), synthesis[:, : components.shape[1]])
+            offset = self._mean[group] + F.linear(mean.to(self._dtype), synthesis).view_as(self._mean[group])
             units[group].copy_(channels.view(tokens, -1, units.shape[2]).transpose(0, 1)).add_(offset[:, None])
 
     def _layout(self, rungs: torch.Tensor, shifts: torch.Tensor) -> Layout:
-        channels_each = max(_STREAM_SYMBOLS // len(shifts), 1)
-        return Layout(self._ladder.tables, rungs[None], shifts[None], len(shifts), -(-len(rungs) // channels_each))
+        tokens, channels = len(shifts), len(rungs)
+        width = min(-(-tokens * channels // (_STREAM_SYMBOLS * ABREAST)) * ABREAST, channels)
+        return Layout(self._ladder.tables, rungs[None], shifts[None], tokens, width)
 
 
 def _kept(components: torch.Tensor) -> int:

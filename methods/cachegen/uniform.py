@@ -14,8 +14,6 @@ _NIBBLE_BINS = 16
 
 
 class Uniform(PlaneCodec):
-    name = "uniform"
-
     def __init__(self, model: ModelCard, device: torch.device, bins: int | None = None) -> None:
         super().__init__(model, device)
         self._bins = bins

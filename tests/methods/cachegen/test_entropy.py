@@ -1,4 +1,5 @@
 import math
+from itertools import accumulate, pairwise
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from tests.methods.cachegen.blocks import decoded_symbols, random_symbols
 def check_against_reference(layout, symbols):
     data, lengths = layout.encode(symbols)
     cdf, own, shifts = (each.tolist() for each in (layout.tables.cdf, layout.channel_tables, layout.token_shifts))
+    cdf = [list(accumulate(((b - a) % 65536 for a, b in pairwise(row)), initial=0)) for row in cdf]
     plain, expected = symbols.tolist(), []
     for places in reference.stream_places(layout.shape, layout.segment, layout.width):
         cdfs = [cdf[min(max(own[p][c] + shifts[p][t], 0), len(cdf) - 1)] for p, t, c in places]
@@ -24,31 +26,32 @@ def check_against_reference(layout, symbols):
         ideal_bits = sum(16 - math.log2(table[s + 1] - table[s]) for s, table in zip(stream, cdfs, strict=True))
         assert len(expected[-1]) <= ideal_bits / 8 + 4.5
     assert lengths.tolist() == [len(stream) for stream in expected]
-    assert bytes(data.tolist()) == b"".join(expected) + bytes(2)
+    assert bytes(data.tolist()) == b"".join(expected) + bytes(4)
     assert decoded_symbols(layout, data, lengths).equal(symbols.long())
 
 
 @pytest.mark.parametrize("tokens", [1, 255, 256, 257])
 def test_released_tables_and_streams_match_the_reference(tokens):
-    symbols = torch.randint(31, (2, tokens, 19), generator=torch.Generator().manual_seed(tokens))
+    symbols = torch.randint(31, (2, tokens, 35), generator=torch.Generator().manual_seed(tokens))
     symbols[:, :, 0], symbols[:, :, 1], symbols[:, :, 2] = 0, 15, 31
     tables = Tables.from_counts(count_symbols(symbols, 32), tokens)
-    assert tables.cdf.tolist() == [reference.released_table(c, 32) for c in symbols.mT.flatten(0, 1).tolist()]
-    assert tables.cdf.diff(dim=1).min() >= 1
+    expected = torch.tensor([reference.released_table(c, 32) for c in symbols.mT.flatten(0, 1).tolist()])
+    assert tables.cdf.equal(expected.short()) and expected.diff(dim=1).min() >= 1
     check_against_reference(Layout.by_channel(tables, symbols.shape, 256), symbols)
 
 
 @settings(max_examples=60)
-@given(st.integers(1, 3), st.integers(1, 12), st.integers(1, 40), st.integers(1, 13), st.integers(1, 300), st.data())
+@given(st.integers(1, 3), st.integers(1, 12), st.integers(1, 120), st.integers(1, 13), st.integers(2, 300), st.data())
 def test_any_layout_matches_the_reference(planes, tokens, channels, segment, alphabet, data):
     width = data.draw(st.integers(1, channels))
     check_against_reference(*random_symbols((planes, tokens, channels), segment, width, alphabet, seed=tokens))
 
 
-def test_a_certain_symbol_costs_nothing_and_an_impossible_one_is_refused():
-    layout = Layout.by_channel(Tables(torch.tensor([[0, 0, 65536, 65536]])), (1, 500, 1), 500)
-    check_against_reference(layout, torch.ones(1, 500, 1, dtype=torch.long))
-    for symbol in (-1, 0, 2, 3):
+def test_the_rarest_and_the_commonest_symbol_are_coded_and_an_impossible_one_is_refused():
+    layout = Layout.by_channel(Tables(torch.tensor([[0, 0, 65535, 65535, 65536]])), (1, 500, 1), 500)
+    for symbol in (1, 3):
+        check_against_reference(layout, torch.full((1, 500, 1), symbol))
+    for symbol in (-1, 0, 2, 4):
         with pytest.raises(ValueError, match="no frequency"):
             layout.encode(torch.full((1, 500, 1), symbol))
 
@@ -62,7 +65,7 @@ def test_the_ladder_codes_every_symbol_within_its_reach():
 
 
 def test_dequantisation_is_fused():
-    layout, symbols = random_symbols((2, 9, 20), 4, 20)
+    layout, symbols = random_symbols((2, 9, 40), 4, 40)
     centres, scales = torch.tensor([3, 17]), torch.rand(2, 9)
     values = layout.decode(*layout.encode(symbols), centres, scales)
     assert values.equal((symbols - centres[:, None, None]) * scales[..., None])

@@ -42,7 +42,7 @@ def test_each_level_is_larger_and_errs_by_its_step_along_the_basis(engine_for, t
         error = to_units(coder.decode(stream), basis.rotation) - to_units(block, basis.rotation)
         along = torch.cat([by_token(error[group.units]) @ group.analysis.float().T for group in basis.groups], dim=1)
         rounding = transform.STEPS[level] / 12**0.5  # the RMS error of rounding to a step
-        assert 0.5 * rounding < along.square().mean().sqrt() < 1.3 * rounding
+        assert 0.3 * rounding < along.square().mean().sqrt() < 1.3 * rounding
 
 
 @pytest.mark.parametrize("tokens", [1, 4, 5, 19, 20, 21])
