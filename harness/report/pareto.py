@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from math import inf
+from math import dist, inf
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -140,4 +140,4 @@ def _number(axes: Axes, points: list[tuple[float, float, int]]) -> None:
 
 def _room(spot: np.ndarray, others: list[np.ndarray], half_width: float) -> float:
     inside = half_width < spot[0] < 1 - half_width and 0.02 < spot[1] < 1
-    return float(min([4 * _NEAR, *(np.linalg.norm(spot - other) for other in others)])) if inside else 0
+    return min([4 * _NEAR, *(dist(spot, other) for other in others)]) if inside else 0

@@ -126,7 +126,8 @@ def number_axis(axis: Axis, name: str, values: list[float], log: bool | None = N
     """Titles and scales an axis that has been drawn on."""
     letter = "x" if axis is axis.axes.xaxis else "y"
     least, most = min(values, default=0), max(values, default=0)
-    log = least > 0 and (most > _WIDE_RANGE * least if log is None else log)
+    wide = most > _WIDE_RANGE * least and not name.endswith(("_rate", "score"))
+    log = least > 0 and (wide if log is None else log)
     if log:
         axis.axes.set(**{f"{letter}scale": "log"})
         axis.set_major_locator(LogLocator(subs=(1, 2, 5) if most < 200 * least else (1,)))

@@ -1,5 +1,7 @@
 """What a reader is shown of a table: the settings that were swept, and numbers with their units and intervals."""
 
+import re
+from collections import Counter
 from collections.abc import Iterable
 from math import floor, log10
 from typing import Any
@@ -16,6 +18,7 @@ _POINT_COLUMNS = (
 _SAMPLE_COLUMNS = ("sample_id", "repeat", "score", "ttft_ms", "tpot_ms", "new_tokens", "match", "output_text")
 _MOST_SETTING_CHARACTERS = 44
 _MOST_KNOB_COLUMNS = 4  # the method among them; more are folded into one label
+_OVERRIDE = re.compile(r" '?([\w.]+)=(.*?)(?= '?[\w.]+=|$)", re.DOTALL)
 _BYTE_UNITS = ("B", "kB", "MB", "GB", "TB")
 
 
@@ -34,19 +37,19 @@ def swept(rows: list[Row], settings: Iterable[str]) -> list[str]:
         repeats = (name.startswith((f"{other}.", f"{other}_")) and determines(kept[other], values) for other in kept)
         if varies and not any(repeats):
             kept[name] = values
-    # A knob that nobody typed, or that has one value wherever it applies, is named only if it tells points apart.
-    typed = set().union(*map(_typed_keys, chosen))
-    derived = [name for name in reversed(kept) if typed and "." in name and name not in typed]
-    constant = [name for name in reversed(kept) if len(set(kept[name]) - {None}) == 1]
-    for name in dict.fromkeys(derived + constant):
+    # A knob that the user did not vary, but that applies or defaults by other settings, adds nothing to those.
+    typed = Counter(key for key, _ in {pair for row in chosen for pair in _typed(row).items()})
+    followers = [name for name in reversed(kept) if typed[name] == 1 or (typed and not typed[name] and "." in name)]
+    for name in sorted(followers, key=typed.__getitem__):
         others = [values for other, values in kept.items() if other != name]
         if others and determines(list(zip(*others, strict=True)), kept[name]):
             del kept[name]
     return list(kept)
 
 
-def _typed_keys(row: Row) -> set[str]:
-    return {word.strip("'").partition("=")[0] for word in (row.get("command") or "").split()}
+def _typed(row: Row) -> dict[str, str]:
+    """The overrides in the row's command."""
+    return dict(_OVERRIDE.findall(row.get("command") or ""))
 
 
 def determines(causes: list[Any], effects: list[Any]) -> bool:
@@ -56,7 +59,7 @@ def determines(causes: list[Any], effects: list[Any]) -> bool:
 def label(row: Row, names: Iterable[str]) -> str:
     """The method and these settings. A knob drops its method's name unless two knobs would then look alike."""
     shown = [name for name in names if name != "method" and row.get(name) is not None]
-    if typed := _typed_keys(row):
+    if typed := _typed(row):
         # A list that follows from the other knobs is long, and adds nothing to them.
         shown = [name for name in shown if name in typed or not str(row[name]).startswith("[")]
     short = [name if is_workload(name) else name.rpartition(".")[2] for name in shown]

@@ -85,12 +85,11 @@ def test_emulated_and_modelled_points_are_marked(sweep):
 
 
 def test_the_frontier_joins_the_points_that_none_beats(sweep):
-    frame = load(sweep).set_index("method")
+    frame = load(sweep)
     size, speed = (
-        [*next(line for line in axes.lines if line.get_zorder() == 1).get_xdata()]
-        for axes in frontier(frame.reset_index()).axes
+        [*next(line for line in axes.lines if line.get_zorder() == 1).get_xdata()] for axes in frontier(frame).axes
     )
-    assert [value / frame.kv_bytes["none"] for value in size] == pytest.approx([0.125, 0.2, 0.5, 1, 1])
+    assert [value / frame.kv_bytes[0] for value in size] == pytest.approx([0.125, 0.2, 0.5, 1, 1])
     assert speed == pytest.approx([12, 3, 2.5, 0.5])
 
 
