@@ -88,7 +88,7 @@ class Checkpoint:
 
 def _mapped_tensors(folder: Path) -> dict[str, torch.Tensor]:
     index = folder / "model.safetensors.index.json"
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     try:
         whole = (folder / "model.safetensors").exists() or not index.exists()
         for shard in ["model.safetensors"] if whole else set(orjson.loads(index.read_bytes())["weight_map"].values()):

@@ -45,42 +45,42 @@ class Encoding:
 
 
 class Quantised(Encoding):
-    """Matrices in blockwise 8-bit or NF4. A slot holds the codes too, so each use expands them."""
+    """Matrices in int8 with a scale for each row, or in NF4 with one for each block. Each use expands the codes."""
 
     def __init__(self, weights: Mapping[str, torch.Tensor], dtype: torch.dtype, bits: int) -> None:
         super().__init__(weights, dtype)
         self._bits, self._library = bits, import_bitsandbytes()
         self._matrices = {name: shape for name, shape in self._shapes.items() if len(shape) == 2}
-        whole = all(shape[1] % _BLOCK == 0 for shape in self._matrices.values())
-        require(whole, f"expert_cache.expert_bits needs experts whose widths are multiples of {_BLOCK}")
-        self._code = self._library.create_dynamic_map()
+        whole = bits == 8 or all(shape[1] % _BLOCK == 0 for shape in self._matrices.values())
+        require(whole, f"expert_cache.expert_bits=4 needs experts whose widths are multiples of {_BLOCK}")
 
     def layout(self) -> Tensors:
         layout = super().layout()
         for name, (rows, columns) in self._matrices.items():
-            layout[name] = torch.empty(rows, columns * self._bits // 8, dtype=torch.uint8, device="meta")
-            layout[f"{name}_scales"] = torch.empty(rows * columns // _BLOCK, dtype=torch.float32, device="meta")
+            kind, scales = (torch.int8, rows) if self._bits == 8 else (torch.uint8, rows * columns // _BLOCK)
+            layout[name] = torch.empty(rows, columns * self._bits // 8, dtype=kind, device="meta")
+            layout[f"{name}_scales"] = torch.empty(scales, dtype=torch.float32, device="meta")
         return layout
 
     def encode(self, weights: Tensors, device: Device) -> Tensors:
         encoded = dict(weights)
-        self._code = self._code.to(device.torch)
         for name in self._matrices:
             weight = weights[name].to(device.torch).contiguous()
-            if self._bits == 4:
-                codes, state = self._library.quantize_4bit(weight, blocksize=_BLOCK, quant_type="nf4")
+            if self._bits == 8:
+                codes, scales, _ = self._library.int8_vectorwise_quant(weight.half())  # its GPU kernel takes no other
             else:
-                codes, state = self._library.quantize_blockwise(weight, self._code, blocksize=_BLOCK)
-            encoded |= {name: codes, f"{name}_scales": state.absmax}
+                codes, state = self._library.quantize_4bit(weight, blocksize=_BLOCK, quant_type="nf4")
+                scales = state.absmax
+            encoded |= {name: codes, f"{name}_scales": scales.float()}
         return encoded
 
     def decode(self, slot: Tensors) -> Tensors:
         return {name: self._expand(slot, name) if name in self._matrices else slot[name] for name in self._shapes}
 
     def _expand(self, slot: Tensors, name: str) -> torch.Tensor:
-        state = self._library.QuantState(
-            slot[f"{name}_scales"], self._shapes[name], self._code, _BLOCK, quant_type="nf4", dtype=self._dtype
-        )
-        if self._bits == 4:
-            return self._library.dequantize_4bit(slot[name].view(-1, 1), state)
-        return self._library.dequantize_blockwise(slot[name], state)
+        codes, scales = slot[name], slot[f"{name}_scales"]
+        if self._bits == 8:
+            return codes.float().mul_(scales[:, None] / 127).to(self._dtype)
+        shape = self._shapes[name]
+        state = self._library.QuantState(scales, shape, blocksize=_BLOCK, quant_type="nf4", dtype=self._dtype)
+        return self._library.dequantize_4bit(codes.view(-1, 1), state)

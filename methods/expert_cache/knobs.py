@@ -110,7 +110,7 @@ class ExpertCache(Method):
 
     def with_switches(self) -> Self:
         """With the two switches whose default depends on prefetch set."""
-        unset = dict.fromkeys(("early_preempt", "reorder_experts"), self.prefetches)
+        unset: dict[str, Any] = dict.fromkeys(("early_preempt", "reorder_experts"), self.prefetches)
         return replace(self, **unset | self.given(tuple(unset)))
 
     def for_workload(self, workload: Workload) -> Self:

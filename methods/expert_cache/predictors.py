@@ -45,7 +45,7 @@ class _Router:
         tensors = {
             name: tensor
             for name, tensor in (*block.named_parameters(), *block.named_buffers())
-            if not tensor.is_meta and ("." not in name or name.split(".")[0] in ("gate", "router", "moe_statics"))
+            if not tensor.is_meta and ("." not in name or name.split(".")[0] in ("gate", "router"))
         }
         matrices = [
             name for name, tensor in tensors.items() if tensor.shape == (layer.count, engine.config.hidden_size)

@@ -18,7 +18,8 @@ def read_routing_log(path: Path) -> Trace:
     """Each token is a decoding pass of its own, and each request a batch."""
     model, experts = "unknown", None
     requests: dict[str, dict[int, list[list[int]]]] = defaultdict(lambda: defaultdict(list))
-    for row in read_rows(path, [] if path.suffix.lower() != ".txt" else ["topk_ids"]):
+    # In JSON, the meta line lacks the column; in a table, the column shows which line is the header.
+    for row in read_rows(path, [] if "json" in path.suffix.lower() else ["topk_ids"]):
         if str(row.get("type")).strip().lower() == "meta":
             model = str(row.get("model_id") or model)
             experts = _whole(row, "num_experts") if row.get("num_experts") else experts
@@ -46,17 +47,21 @@ def read_routing_log(path: Path) -> Trace:
     )
 
 
+def _as_whole(value: object) -> int:
+    """-1 for anything but a whole number."""
+    match = re.fullmatch(r"\s*(\d{1,9})(\.0*)?\s*", str(value))
+    return int(match[1]) if match else -1
+
+
 def _whole(row: Row, column: str) -> int:
-    number = row.number(column)
-    if number < 0 or not number.is_integer():
-        raise row.error(f"'{column}' must be a whole number, not {number:g}")
-    return int(number)
+    if (number := _as_whole(row.value(column))) < 0:
+        raise row.error(f"'{column}' must be a whole number, not {row.value(column)!r:.40}")
+    return number
 
 
 def _chosen(row: Row, experts: int | None) -> list[int]:
     value = row.value("topk_ids")
-    words = map(str, value) if isinstance(value, list) else re.split(r"[\s,;]+", str(value).strip("[] "))
-    ids = [int(word) if word.strip().isdecimal() else -1 for word in words]
+    ids = list(map(_as_whole, value if isinstance(value, list) else re.split(r"[\s,;]+", str(value).strip("[] "))))
     limit = min(experts or _MOST_EXPERTS, _MOST_EXPERTS)
     if not ids or not all(0 <= expert < limit for expert in ids):
         raise row.error(f"'topk_ids' must list experts from 0 to {limit - 1}, not {value!r:.60}")

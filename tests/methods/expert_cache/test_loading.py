@@ -104,7 +104,7 @@ def test_quantised_experts_equal_a_resident_model_with_round_tripped_weights(tin
     def round_trip(weight):
         if bits == 4:
             return functional.dequantize_4bit(*functional.quantize_4bit(weight, blocksize=64, quant_type="nf4"))
-        return functional.dequantize_blockwise(*functional.quantize_blockwise(weight, blocksize=64))
+        return functional.int8_vectorwise_dequant(*functional.int8_vectorwise_quant(weight.half())[:2]).float()
 
     folder, knobs = tiny_model("mixtral", **WIDE), ExpertCache(expert_bits=bits)
     rounded = copy_with(

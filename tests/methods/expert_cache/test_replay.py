@@ -105,7 +105,7 @@ def test_public_logs_give_the_hits_of_functools(shared_data, name, experts, toke
             "by_layer.jsonl",
             "\ufeff" + "\r\n\r\n".join(f'{{"Layer": {n % 2}, "TOPK_IDS": [5, {n}]}}' for n in (0, 2, 1, 3)),
         ),
-        ("sheet.csv", 'Routing\nlayer;topk_ids\n0;[0, 5]\n1;1 5\n0;"5;2"\n1;3,5\n'),
+        ("sheet.csv", 'Routing\n# Exported today\nlayer;topk_ids\n0;[0.0, 5]\n1;1 5\n0;"5;2"\n1;3,5\n'),
     ],
 )
 def test_logs_as_people_save_them(tmp_path, name, text):
