@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from tempfile import TemporaryDirectory
 
 from benchmarks.comparison import Comparison
@@ -14,6 +14,7 @@ from harness.results.folder import point_folders
 
 BASELINE_RUNS = ("model=smollm2-135m", "method=none", "ignore_eos=true")
 _SHORT_RUNS = (*BASELINE_RUNS, "limit=1", "max_new_tokens=16", "seed=range(12)")
+_COLD_TIMED = 4
 _THOUSAND_POINTS = ("cache_rate=range(0.505,1,0.005)", "seed=range(10)", "dry_run=true")  # with 10 baselines
 
 # The least that a process of its own can do for a point: it plans nothing and stores nothing.
@@ -43,8 +44,11 @@ def sweep_seconds(output: str, *overrides: str) -> float:
 def run(data: Path) -> Iterator[Comparison]:
     with TemporaryDirectory() as output:
         warm = sweep_seconds(output, *_SHORT_RUNS)
-        cold = sum(seconds("-c", _ONE_POINT, str(folder.path)) for folder in point_folders(output))
-        yield Comparison("12 short points on SmolLM2-135M", "s", warm, "one process per point", cold, target=3)
+        # The points differ only in a seed that greedy decoding never uses, so a few stand for all.
+        folders = point_folders(output)
+        cold = len(folders) * mean(seconds("-c", _ONE_POINT, str(folder.path)) for folder in folders[:_COLD_TIMED])
+        peer = f"one process per point (scaled from {_COLD_TIMED})"
+        yield Comparison(f"{len(folders)} short points on SmolLM2-135M", "s", warm, peer, cold, target=3)
 
         commands = {
             "harness --help": partial(seconds, "-m", "harness", "--help"),

@@ -20,6 +20,7 @@ from harness.errors import UserError
 from harness.job import Job, ModelShelf
 from harness.launch.environment import can_continue, describe_environment
 from harness.launch.store import PointWriter
+from harness.launch.warm_shelf import WarmShelf
 from harness.plan.points import restore_point, stand_in_labels
 from harness.records import LOG_FILE, Outcome
 
@@ -90,7 +91,7 @@ def main() -> None:
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # Slurm's warning before a requeue is for the parent
     os.set_inheritable(int(channel), False)
     threading.Thread(target=_end_with_parent, args=(int(lifeline),), daemon=True).start()
-    serve(Connection(int(channel)), ModelShelf(spread="--spread" in sys.argv[4:]), Path(artifacts))
+    serve(Connection(int(channel)), WarmShelf(spread="--spread" in sys.argv[4:]), Path(artifacts))
 
 
 if __name__ == "__main__":

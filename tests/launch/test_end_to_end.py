@@ -1,9 +1,13 @@
 """The launcher over the real engine, on a tiny model."""
 
+import gc
 import subprocess
 import sys
+import weakref
 
 import harness
+from harness.launch.warm_shelf import WarmShelf
+from harness.plan import plan_points
 from harness.results.folder import point_folders
 
 
@@ -27,3 +31,17 @@ def test_a_killed_sweep_resumes_to_the_tokens_and_counters_of_an_uninterrupted_o
     assert len(resumed) == 32 and resumed[columns].to_csv() == reference[columns].to_csv()
     details = point_folders(bench.output)[0].environment().details
     assert details["model_revision"].startswith("local-") and {"python", "torch"} <= details["versions"].keys()
+
+
+def test_a_worker_keeps_one_model_and_frees_it_for_the_next(tiny_model):
+    first, same, other = plan_points([f"model.id='{tiny_model()}'", "method=none", "seed=1,2"]) + plan_points(
+        [f"model.id='{tiny_model('mixtral')}'", "method=none"]
+    )
+    shelf = WarmShelf()
+    try:
+        model = weakref.ref(shelf.engine(first)[0].model)
+        assert shelf.engine(same)[0].model is model() is not None
+        shelf.engine(other)
+        assert model() is None
+    finally:
+        gc.unfreeze()

@@ -1,0 +1,37 @@
+"""A worker's shelf, which spares it the garbage collector's walks over torch and transformers."""
+
+import gc
+import importlib
+from typing import TYPE_CHECKING
+
+from harness.job import ModelShelf
+from harness.point import Point
+
+if TYPE_CHECKING:
+    from harness.engine import Engine, ModelSource
+
+
+class WarmShelf(ModelShelf):
+    """Each walk takes 0.2 s, and every point asks for two. What exists once a model is loaded is left out of them."""
+
+    _frozen_for: str | None = None
+
+    def source(self, point: Point) -> "ModelSource":
+        if self._frozen_for != self.key(point):
+            self._frozen_for = None
+            gc.unfreeze()  # the last model is dropped here, and must be freed before the next one loads
+        return super().source(point)
+
+    def engine(self, point: Point) -> "tuple[Engine, float]":
+        if self._frozen_for == self.key(point):
+            return super().engine(point)
+        gc.disable()
+        try:
+            importlib.import_module("harness.engine")
+        finally:
+            gc.enable()
+        loaded = super().engine(point)
+        gc.collect()
+        gc.freeze()
+        self._frozen_for = self.key(point)
+        return loaded
