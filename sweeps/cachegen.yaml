@@ -6,9 +6,8 @@ sizes:
     dataset: longbench
     dataset.task: qasper
     limit: 2
-    max_prompt_tokens: 640
-    max_new_tokens: 12
-    cachegen.chunk_size: 300
+    max_prompt_tokens: 480
+    max_new_tokens: 10
     union:
       - cachegen.codec: [released, paper, transform]
         cachegen.level: [1, 2, 3]

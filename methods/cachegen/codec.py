@@ -55,7 +55,7 @@ class PlaneCodec(Codec):
     """Codes keys and values apart, each as [layers, tokens, channels]."""
 
     def encode(self, chunk: KVBlock, level: int, following: int) -> Arrays:
-        arrays = {}
+        arrays: Arrays = {}
         for part, entries in (("keys", chunk.keys), ("values", chunk.values)):
             planes = entries.to(self.device, torch.float32).transpose(1, 2).flatten(2)
             arrays |= {f"{part}.{name}": array for name, array in self.encode_part(part, planes, level).items()}

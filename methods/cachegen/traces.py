@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from typing import Any
 
 from harness.data.row import Row
 from harness.data.rows import read_rows
@@ -20,7 +21,7 @@ def read_traces(path: str) -> list[Trace]:
     return [tuple(_bandwidth(row, value) for value in cell) for row, cell in rows]
 
 
-def _cell(row: Row) -> object:
+def _cell(row: Row) -> Any:
     value = row.value("bw")
     with suppress(TypeError, ValueError):  # a CSV cell spells its list
         return json.loads(value)

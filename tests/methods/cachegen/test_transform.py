@@ -153,3 +153,7 @@ def test_on_a_real_model_it_is_smaller_and_closer_than_the_released_codec(engine
         data = coder.encode(block)
         found.append((len(data), float((exact.exp() * (exact - predictions(coder.decode(data)))).sum())))
     assert found[0][0] < found[1][0] / 2 and found[0][1] < found[1][1] / 2
+    # A text prefilled by itself at a later position keeps its first tokens too; the middle of one does not.
+    coder = Coder.for_engine(engine, CacheGen("transform", calibration=str(text)))
+    for part, exact in ((engine.encode(tokens[:9], range(500, 509)), True), (block[100:109], False)):
+        assert joined(coder.decode(coder.encode(part))[:4]).equal(joined(part[:4])) == exact
