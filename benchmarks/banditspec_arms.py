@@ -1,4 +1,4 @@
-"""BanditSpec's default policy against the fixed arms that did best on other prompts, and against UCBSpec."""
+"""BanditSpec's default policy against the fixed arms that did best on other prompts."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +13,7 @@ _NEW_TOKENS = 96
 
 def run(data: Path) -> Iterator[Comparison]:
     engine = load_target()
-    arms = {"ours": BanditSpec(), "ucb": BanditSpec("ucb")} | {arm: BanditSpec("fixed", [arm]) for arm in _FIXED}
+    arms = {"ours": BanditSpec()} | {arm: BanditSpec("fixed", [arm]) for arm in _FIXED}
     laps = race(engine, requests_of(engine, data, 1, _NEW_TOKENS), arms)
     speeds = {name: tokens_per_s(each) for name, each in laps.items()}
     ours, best = speeds.pop("ours"), max(_FIXED, key=speeds.__getitem__)

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from benchmarks.comparison import Comparison
-from benchmarks.speculation import in_turn, load_target, requests_of
+from benchmarks.speculation import load_target, requests_of
 from harness.engine import Engine, ModelSource, Request, Runtime, generate
 from harness.models import ModelConfig
 from methods.banditspec import BanditSpec
 from methods.banditspec.assembly import assemble
 
 _DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_NEW_TOKENS = 48
+_NEW_TOKENS = 32
 _SAME_DRAFTER = "model:2 with SmolLM2-135M"
 _ASSISTED, _LOOKUP = "transformers' assisted generation", "transformers' prompt lookup"
 
@@ -39,7 +39,7 @@ def run(data: Path) -> Iterator[Comparison]:
     runtimes["default policy"].reset()
     tokens, seconds = 0, Counter[str]()
     for turn, request in enumerate(requests):
-        results = {name: arms[name](request) for name in in_turn(arms, turn)}
+        results = {name: arms[name](request) for name in list(arms)[:: -1 if turn % 2 else 1]}
         outputs = {tuple(output) for output, _ in results.values()}
         if len(outputs) > 1:
             raise AssertionError("the engine and transformers gave different tokens")

@@ -1,11 +1,14 @@
 """What the BanditSpec benchmarks share: their prompts, and running arms side by side."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
+
 from harness.data.sets.spec_bench import SpecBench
-from harness.engine import Batch, ContextSource, Device, Engine, KVBlock, ModelSource, Prompter, Request, Row, generate
+from harness.engine import Batch, Device, Engine, ModelSource, Prompter, Proposer, Request, Row, Sampling, generate
+from harness.engine.loop import _step
 from harness.models import ModelConfig
 from harness.point import Workload
 from methods.banditspec import BanditSpec
@@ -37,44 +40,46 @@ def requests_of(engine: Engine, data: Path, each: int, new_tokens: int) -> list[
     return [(name, prompter.request(samples[name][place])) for place in _PLACES[:each] for name in SUBTASKS]
 
 
-def in_turn(names: Iterable[str], turn: int) -> list[str]:
-    """An order that turns round for each request, so that drift hits all alike."""
-    return list(names)[:: -1 if turn % 2 else 1]
-
-
 def race(
     engine: Engine, requests: Sequence[tuple[str, Request]], methods: Mapping[str, BanditSpec | None]
 ) -> dict[str, list[Lap]]:
     """Every method decodes every request live. A prompt is prefilled once, and that time is charged to all."""
-    runtimes = {name: [assemble(method, engine)] if method else [] for name, method in methods.items()}
-    for each in runtimes.values():
-        generate(engine, [replace(requests[0][1], max_new_tokens=4)], each)
-        for runtime in each:
-            runtime.reset()
-    laps: dict[str, list[Lap]] = {name: [] for name in methods}
-    for turn, (subtask, request) in enumerate(requests):
-        prefilled = generate(engine, [replace(request, max_new_tokens=1)])
-        context, outputs = _Prefilled(prefilled.store.export(0)[:-1]), set()
-        for name in in_turn(methods, turn + turn // len(SUBTASKS)):
-            (row,) = generate(engine, [request], [context, *runtimes[name]]).rows
-            outputs.add(tuple(row.output))
-            rounds = int(row.figures.get("rounds", len(row.output) - 1))
-            times = prefilled.rows[0].first_token_s, row.last_token_s - row.first_token_s
-            laps[name].append(Lap(subtask, len(row.output), rounds, *times))
-        if len(outputs) > 1:
-            raise AssertionError(f"the arms gave different tokens on a prompt of {subtask}")
-    return laps
+    runtimes = {name: assemble(method, engine) if method else None for name, method in methods.items()}
+    _decode(engine, replace(requests[0][1], max_new_tokens=4), "warm-up", runtimes)
+    for runtime in filter(None, runtimes.values()):
+        runtime.reset()
+    laps = [_decode(engine, request, subtask, runtimes) for subtask, request in requests]
+    return {name: [each[name] for each in laps] for name in methods}
+
+
+@torch.inference_mode()
+def _decode(engine: Engine, request: Request, subtask: str, runtimes: Mapping[str, Proposer | None]) -> dict[str, Lap]:
+    """A host's speed wanders within seconds, so the methods take turns round by round: whichever is behind goes."""
+    prefilled = generate(engine, [replace(request, max_new_tokens=1)])
+    (first,), block = prefilled.rows, prefilled.store.export(0)
+    rows = {name: Row(0, request, 0, engine.source.tokenizer) for name in runtimes}
+    batches = {}
+    for name, row in rows.items():
+        batches[name] = batch = Batch(engine, engine.new_store([len(block) + request.max_new_tokens]), [row], Sampling())
+        batch.store.adopt(0, block)
+        row.commit(first.output)
+        if runtime := runtimes[name]:
+            runtime.prepare(batch)
+    seconds: dict[str, list[float]] = {name: [] for name in runtimes}
+    while unfinished := [name for name, row in rows.items() if row.finish_reason is None]:
+        name = min(unfinished, key=lambda name: len(rows[name].output))
+        batches[name].start_clock()
+        with engine.attached(list(filter(None, [runtimes[name]]))):
+            _step(batches[name], [rows[name]], runtimes[name])
+        seconds[name].append(batches[name].elapsed())
+    if len({tuple(row.output) for row in rows.values()}) > 1:
+        raise AssertionError(f"the methods gave different tokens on a prompt of {subtask}")
+    return {
+        name: Lap(subtask, len(rows[name].output), len(rounds), first.first_token_s, sum(rounds))
+        for name, rounds in seconds.items()
+    }
 
 
 def tokens_per_s(laps: Sequence[Lap], with_prefill: bool = False) -> float:
     tokens = sum(lap.tokens - 1 + with_prefill for lap in laps)
     return tokens / sum(lap.decode_s + lap.prefill_s * with_prefill for lap in laps)
-
-
-class _Prefilled(ContextSource):
-    def __init__(self, block: KVBlock) -> None:
-        self._block = block
-
-    def load_context(self, batch: Batch, row: Row) -> None:
-        batch.store.adopt(row.index, self._block)
-        row.skip(len(self._block))

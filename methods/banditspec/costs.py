@@ -9,11 +9,11 @@ _KNOTS = np.log2(sorted({1, *(base << shift for base in (2, 3) for shift in rang
 _PRIOR_SLOPE = 0.1  # in log seconds for each doubling of the tokens
 _SLOPE_SPREAD = 0.25  # shared by neighbouring sizes
 _KINK_SPREAD = 0.1  # a size's own
-_SLOPE_DRIFT = 0.03  # from batch to batch
+_SLOPE_DRIFT = 0.01  # from round to round, so that doubt about a size grows until it is tried again
 _LEVEL_DRIFT = 0.02  # from round to round
 _LEVEL_JUMP = 1.0  # from batch to batch, whose contexts differ in length
 _NOISE = 0.08
-_MOST_SURPRISE = 2.5  # standard deviations; a stall of the machine teaches no more than this
+_STALL_SHARE = 0.5  # of a delay, counted as further noise: a machine stalls, but never hurries
 _OPTIMISM = 0.5  # standard deviations
 _WARM_BACKLOG = 16  # tokens a row that a drafter reads along with its first step, at no cost worth counting
 _DRAFT_MEMORY = 8  # rounds
@@ -30,17 +30,20 @@ class VerifyCost:
         self._covariance = np.zeros((len(self._mean),) * 2)
         self._covariance[1:, 1:] = _SLOPE_SPREAD**2 * nearness + _KINK_SPREAD**2 * np.eye(len(places))
         self._covariance[0, 0] = 100.0
+        self._drift = np.diag([_LEVEL_DRIFT, *[_SLOPE_DRIFT] * len(places)]) ** 2
         self._last = _features(np.ones(1))[0]
 
     def begin(self) -> None:
-        self._covariance += np.diag([_LEVEL_JUMP**2, *[_SLOPE_DRIFT**2] * (len(self._mean) - 1)])
+        self._covariance[0, 0] += _LEVEL_JUMP**2
 
     def relative(self, tokens: np.ndarray) -> np.ndarray:
         """Times, in those of the last pass. Sizes seldom tried look cheaper, so that they are tried."""
         change = _features(tokens) - self._last
         doubt = np.sqrt(np.maximum((change @ self._covariance * change).sum(axis=1), 0))
-        # More tokens are never cheaper, whatever the noise says.
-        return np.exp(change @ np.maximum(self._mean, 0) - _OPTIMISM * doubt)
+        expected = change @ self._mean
+        # Fewer tokens never cost more, whatever the noise says.
+        expected = np.where(tokens[:, None] <= tokens, expected, np.inf).min(axis=1)
+        return np.exp(expected - _OPTIMISM * doubt)
 
     def last_s(self) -> float:
         """The last pass's time, less its noise."""
@@ -48,11 +51,11 @@ class VerifyCost:
 
     def learn(self, tokens: int, seconds: float) -> None:
         self._last = features = _features(np.array([tokens]))[0]
-        self._covariance[0, 0] += _LEVEL_DRIFT**2
+        self._covariance += self._drift
         spread = self._covariance @ features
-        variance = features @ spread + _NOISE**2
-        limit = _MOST_SURPRISE * math.sqrt(variance)
-        self._mean += spread / variance * min(max(math.log(seconds) - features @ self._mean, -limit), limit)
+        surprise = math.log(seconds) - features @ self._mean
+        variance = features @ spread + _NOISE**2 + (_STALL_SHARE * max(surprise, 0)) ** 2
+        self._mean += spread / variance * surprise
         self._covariance -= np.outer(spread, spread) / variance
 
 

@@ -3,6 +3,7 @@
 from random import Random
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from harness.engine import Draft, Request, Row, Verdict
@@ -10,6 +11,7 @@ from methods.banditspec import BanditSpec
 from methods.banditspec.arms import parse_arms
 from methods.banditspec.assembly import assemble
 from methods.banditspec.bandits import Fixed
+from methods.banditspec.costs import VerifyCost
 from methods.banditspec.drafters import Drafter, agreeing
 from methods.banditspec.informed import Informed
 from methods.banditspec.runtime import Speculator
@@ -61,6 +63,21 @@ def test_it_rivals_the_best_fixed_arm_whatever_verifying_costs(token_cost, rows)
     arms = ("none", "suffix:1", "suffix:3", "suffix:7", "suffix:15")
     best = min(time_of(assemble(BanditSpec("fixed", [arm]), None), token_cost, rows) for arm in arms)
     assert time_of(assemble(BanditSpec(), None), token_cost, rows) < best / 0.95
+
+
+def test_one_stall_does_not_rule_out_long_drafts_for_good():
+    cost = VerifyCost()
+    for tokens, seconds in [(1, 0.06), (4, 0.06)] * 5 + [(8, 0.12)] + [(1, 0.06), (4, 0.06)] * 100:
+        cost.learn(tokens, seconds)
+    four, eight = cost.relative(np.array([4, 8]))
+    assert eight / four < 1.1
+
+
+def test_a_stall_at_one_size_does_not_make_larger_ones_look_slow():
+    cost = VerifyCost()
+    for tokens, seconds in [(1, 0.06), (4, 0.06)] * 20 + [(2, 0.12), (1, 0.06)]:
+        cost.learn(tokens, seconds)
+    assert cost.relative(np.array([1, 2, 4])) == pytest.approx([1, 1, 1], abs=0.03)
 
 
 class Oracle(Drafter):
