@@ -13,17 +13,18 @@ from benchmarks.simulated import write_sweep
 from harness.records import POINT_FILE
 from harness.results.folder import point_folders
 
-_POINTS, _SAMPLES, _NEW_TOKENS = 1000, 200, 64
+_DISTINCT_POINTS, _SAMPLES, _NEW_TOKENS = 100, 200, 64
 
 
 def run(data: Path) -> Iterator[Comparison]:
     with TemporaryDirectory() as scratch:
-        few, many = Path(scratch, "few"), Path(scratch, "many")
-        write_sweep(few, _POINTS, _SAMPLES, _NEW_TOKENS)
+        distinct, few, many = (Path(scratch, name) for name in ("distinct", "few", "many"))
+        write_sweep(distinct, _DISTINCT_POINTS, _SAMPLES, _NEW_TOKENS)
+        _multiply(distinct, few, 10)
         seconds = _parse(few)
         yield Comparison("parse 1,000 points of 200 samples", "s", seconds, target=15)
         yield Comparison("the same with a row a sample", "s", _parse(few, "--samples"), target=15)
-        _multiply(few, many, 10)
+        _multiply(distinct, many, 100)
         yield Comparison("time for ten times the points", "times", _parse(many) / seconds, target=11)
 
 

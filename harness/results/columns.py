@@ -86,7 +86,7 @@ _UNITS = {"_ms": "ms", "_bytes": "bytes", "_gbps": "Gbit/s", "_per_s": "1/s"}
 
 def is_workload(setting: str) -> bool:
     """Whether a point shares this setting with its baseline."""
-    return setting.partition(".")[0] in _WORKLOAD
+    return setting.partition(".")[0] in _WORKLOAD and setting not in ("interleave", "workload.kl")
 
 
 def caption(column: str) -> str:

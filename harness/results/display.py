@@ -32,7 +32,7 @@ def swept(rows: list[Row], settings: Iterable[str]) -> list[str]:
     for name in settings:
         values = [row.get(name) for row in chosen]
         # A knob that is unset on some rows of its own method varies too.
-        owners = {row["method"] for row in chosen if row.get(name) is not None}
+        owners = {row["method"] for row in chosen if row.get(name) is not None or is_workload(name)}
         varies = len({row.get(name) for row in chosen if row["method"] in owners}) > 1
         repeats = (name.startswith((f"{other}.", f"{other}_")) and determines(kept[other], values) for other in kept)
         if varies and not any(repeats):
@@ -41,7 +41,9 @@ def swept(rows: list[Row], settings: Iterable[str]) -> list[str]:
     typed = Counter(key for key, _ in {pair for row in chosen for pair in _typed(row).items()})
     followers = [name for name in reversed(kept) if typed[name] == 1 or (typed and not typed[name] and "." in name)]
     for name in sorted(followers, key=typed.__getitem__):
-        others = [values for other, values in kept.items() if other != name]
+        others = [
+            values for other, values in kept.items() if other != name and (is_workload(other) or not is_workload(name))
+        ]
         if others and determines(list(zip(*others, strict=True)), kept[name]):
             del kept[name]
     return list(kept)

@@ -70,6 +70,8 @@ class Samples:
         pace = self["tpot_ms"]
         if np.isfinite(pace).any():
             pace = np.where(np.isfinite(pace), pace, np.nanmean(pace))
+        elif (new_tokens > 1).any():
+            return np.full(len(self), np.nan)
         return self["ttft_ms"] + np.where(new_tokens <= 1, 0, pace * (new_tokens - 1))
 
     @cached_property

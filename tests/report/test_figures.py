@@ -55,6 +55,13 @@ def test_points_are_never_averaged_and_each_panel_has_its_own_baseline(tmp_path)
     assert [line.get_ydata()[0] for line in together.lines if line.get_linestyle() == "--"] == levels
 
 
+def test_methods_on_different_workloads_share_no_panel(tmp_path):
+    for method, workload in [("draft", {}), ("trim", {"max_prompt_tokens": 64})]:
+        write_point(tmp_path, simulate(3), workload)
+        write_point(tmp_path, simulate(3), workload | {"method": method})
+    assert [axes.get_title() for axes in plot(load(tmp_path), y="ttft_ms").axes] == ["", "max_prompt_tokens=64"]
+
+
 def test_the_baseline_is_a_curve_where_x_changes_the_workload(tmp_path):
     for length, method in product((1, 2, 4), ("none", "reuse")):
         records = simulate(3, speedup=(1 if method == "none" else 5) / length)

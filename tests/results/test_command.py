@@ -35,7 +35,7 @@ def test_the_table_goes_to_standard_output_and_warnings_beside_it(folder, capsys
     assert f"trim.policy={HOSTILE}" in shlex.split(rows[1]["command"])
     first, second = err.splitlines()
     assert "NOT LOSSLESS" in first
-    assert second.startswith("failed: trim policy=policy0 rate=1 (") and second.endswith("out of memory")
+    assert second.startswith("failed: trim rate=1 policy=policy0 (") and second.endswith("out of memory")
 
 
 def test_where_keeps_the_rows_and_their_baseline(folder, capsys):

@@ -1,0 +1,38 @@
+#!/bin/bash
+# build.sh RUNS [SWEEP...]: writes the reference tables and figures from the folders RUNS/<sweep>.
+set -euo pipefail
+runs=$(cd "$1" && pwd)
+shift
+cd "$(dirname "$0")"
+
+draw() { harness plot "$sweep.csv" -o "$sweep-$1.png" "${@:2}"; }
+
+for sweep in ${@:-methods expert_cache snapkv prompt_cache cachegen banditspec}; do
+    harness parse "$runs/$sweep" -o "$sweep.csv"
+    case $sweep in
+    methods)
+        python -c 'import harness, harness.report as report
+report.frontier(harness.load("methods.csv")).savefig("methods-frontier.png", dpi=150)'
+        draw points --y ttft_speedup,tpot_speedup,score_change
+        ;;
+    expert_cache)
+        draw cache_rate --x cache_rate --y ttft_ms,tpot_ms,decode_ready_rate --hue cache_setup
+        ;;
+    snapkv)
+        draw budget --x snapkv.max_capacity_prompt --y score,kv_bytes,tpot_ms
+        ;;
+    prompt_cache)
+        draw length --where dataset=needle --x dataset.length --y ttft_ms,ttft_speedup,cold_ttft_ms
+        ;;
+    cachegen)
+        draw size --where cachegen.bandwidth_gbps=3 --x bits_per_value --y kl --hue cachegen.codec
+        draw bandwidth --where cachegen.level=2, --where cachegen.codec=text,uniform,released,transform \
+            --x cachegen.bandwidth_gbps --y ttft_ms --log xy
+        ;;
+    banditspec)
+        harness parse "$runs/$sweep" --by category -o banditspec-by-category.csv
+        harness plot banditspec-by-category.csv -o banditspec-category.png --y tpot_speedup,mean_accepted_tokens
+        draw batch_size --where batch_size=2,8 --x batch_size --y tokens_per_s,throughput_speedup
+        ;;
+    esac
+done
