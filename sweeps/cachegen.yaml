@@ -6,8 +6,10 @@ sizes:
     dataset: longbench
     dataset.task: qasper
     limit: 2
-    max_prompt_tokens: 480
-    max_new_tokens: 10
+    max_prompt_tokens: 640
+    max_new_tokens: 12
+    # Short, so that decoding overlaps transfer. Tables then cost `released` far more than at the default 1,500.
+    cachegen.chunk_size: 300
     union:
       - cachegen.codec: [released, paper, transform]
         cachegen.level: [1, 2, 3]
