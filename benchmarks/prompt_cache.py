@@ -26,7 +26,8 @@ def run(data: Path) -> Iterator[Comparison]:
     with closing(host), closing(disk):
         cold = first_token(host)["ms"]
         first_token(disk)
-        arms = {"host": partial(first_token, host), "baseline": first_token, "disk": partial(first_token, disk)}
+        setups = {"host": [host], "baseline": [], "disk": [disk]}
+        arms = {name: partial(first_token, *runtimes) for name, runtimes in setups.items()}
         times = {name: figures["ms"] for name, figures in alternate(arms).items()}
     if len(first_tokens) > 1:
         raise AssertionError("the cache changed the first token")

@@ -28,7 +28,8 @@ def run(data: Path) -> Iterator[Comparison]:
     python, setup = peer_python(), LongPrompt(data)
     keeper, outputs = _KNOBS.start(setup.job), set()
     folder = setup.job.source.checkpoint_folder()
-    command = [python, "-P", Path(__file__).with_name("kvpress_worker.py"), folder, str(torch.get_num_threads())]
+    script = Path(__file__).with_name("kvpress_worker.py")
+    command = [str(part) for part in (python, "-P", script, folder, torch.get_num_threads())]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as worker:
 
         def ours(length: int = PROMPT_TOKENS) -> dict[str, float]:
@@ -65,16 +66,8 @@ def peer_python() -> Path:
         # That transformers fails on a newer release of its optional `kernels` package, which a CPU never uses.
         lines = [*site.getsitepackages(), "import sys; sys.modules['kernels'] = None"]
         (Path(paths["purelib"]) / "underlying.pth").write_text("\n".join(lines), encoding="utf-8")
-        install = [
-            python,
-            "-m",
-            "pip",
-            "install",
-            "--quiet",
-            "--no-warn-conflicts",
-            _KVPRESS,
-            f"torch=={torch.__version__}",
-        ]
+        pins = [_KVPRESS, f"torch=={torch.__version__}"]
+        install = [str(python), "-m", "pip", "install", "--quiet", "--no-warn-conflicts", *pins]
         require(subprocess.run(install).returncode == 0, f"cannot install {_KVPRESS}: pip's error is above")
         ready.touch()
     return python

@@ -78,8 +78,8 @@ class _Builder:
         if cache.lower() not in ("true", "false"):
             raise element.error(f"cache must be true or false, not {cache!r}")
         content: list[Text | Module | Union | Parameter] = []
-        if "src" in element.attributes and (document := self._document(element)):
-            content.append((document,))
+        if "src" in element.attributes:
+            content.append((self._document(element),))
         for is_element, group in groupby(_flattened(element), lambda item: isinstance(item, Element)):
             if is_element:
                 content += [self._child(child, element) for child in group if isinstance(child, Element)]
@@ -133,6 +133,7 @@ class _Builder:
             require(path.is_relative_to(self._folder.resolve()), "it lies outside the schema's folder")
             require(path.is_file(), "there is no such file")
             text = read_text(path)
+            require(text, "the file is empty")
         except (UserError, OSError, RuntimeError) as error:  # RuntimeError: a loop of symbolic links
             raise element.error(f"cannot read src={src!r}: {error}") from error
         self._src_characters += len(text)

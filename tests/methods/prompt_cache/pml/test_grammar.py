@@ -105,10 +105,12 @@ def test_src_stays_within_the_schema_s_folder(tmp_path):
     (tmp_path / "outside.txt").write_text("outside")
     (folder / "link.txt").symlink_to(tmp_path / "outside.txt")
     (folder / "loop.txt").symlink_to(folder / "loop.txt")
+    (folder / "empty.txt").touch()
     (folder / "latin.txt").write_bytes("café".encode("latin-1"))
     (folder / "large.txt").write_text("x" * (MAX_CHARACTERS // 2 + 1))
     causes = dict.fromkeys(["../outside.txt", "link.txt", tmp_path / "outside.txt"], "outside the schema's folder")
     causes |= {"none.txt": "no such file", ".": "no such file", "latin.txt": "not UTF-8", "loop.txt": "", "x" * 300: ""}
+    causes["empty.txt"] = "is empty"
     for src, cause in causes.items():
         with pytest.raises(UserError, match=f"schema:2:1: cannot read src=.*{cause}"):
             lay_out(schema(f'<module name="a" src="{src}"/>'), folder)
