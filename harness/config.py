@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, field, fields
 from functools import cache
 from pathlib import Path
@@ -111,7 +112,8 @@ def build(section: type[Section], values: Mapping[str, Any], prefix: str = "") -
 
 
 def convert(section: type, key: str, value: Any, prefix: str) -> Any:
-    return _convert(section, key, json.dumps(value), prefix)
+    converted = _convert(section, key, json.dumps(value), prefix)
+    return deepcopy(converted) if isinstance(converted, list | dict) else converted
 
 
 def build_top_level(section: type[Section], config: Mapping[str, Any]) -> Section:
@@ -133,10 +135,9 @@ def one_line_errors(where: str = "") -> Iterator[None]:
 @cache
 def _typed(section: type) -> tuple[DictConfig, dict[str, Any]]:
     """A typed node in which to convert values, and the defaults that it first held."""
+    decorated = "__dataclass_fields__" in vars(section)
+    require(decorated or not _own_fields(section), f"{section.__name__} has knobs, so it needs @dataclass")
     with one_line_errors(f"{section.__name__} cannot be a config: "):
-        require(
-            "__dataclass_fields__" in vars(section) or not _own_fields(section), f"{section.__name__} needs @dataclass"
-        )
         node: DictConfig = OmegaConf.structured(section)
     return node, plain(node)
 

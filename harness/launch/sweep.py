@@ -72,15 +72,9 @@ def _in_load_order(points: list[Planned]) -> list[Planned]:
     def place(planned: Planned) -> list[int]:
         point, workload = planned.point, planned.point.workload
         owners = [method for method in point.methods if Seam.WEIGHTS in method.seams]
-        load = [
-            point.model,
-            workload.device,
-            workload.dtype,
-            workload.compile,
-            [method.name for method in owners],
-            owners,
-        ]
-        return [firsts.setdefault(repr(load[:depth]), len(firsts)) for depth in (1, 4, 5, 6)]
+        placed = (workload.device, workload.dtype, workload.compile)
+        load = [point.model, placed, [method.name for method in owners], owners]
+        return [firsts.setdefault(repr(load[: depth + 1]), len(firsts)) for depth in range(len(load))]
 
     return sorted(points, key=place)
 
@@ -99,8 +93,7 @@ def _headline(plan: Plan, states: dict[str, Status], pending: int) -> str:
         values = {planned.columns[key] for planned in plan.points}
         shared += [f"{key}={values.pop()}"] if len(values) == 1 else []
     counts = Counter(states.values())
-    tally = (
-        f"{counts['ok']} done, " + (f"{counts['failed']} failed, " if counts["failed"] else "") + f"{pending} to run"
-    )
+    failed = f"{counts['failed']} failed, " if counts["failed"] else ""
+    tally = f"{counts['ok']} done, {failed}{pending} to run"
     points = f"{len(states)} point{'s' * (len(states) != 1)}"
     return one_line(" ".join([f"{points} in {plan.settings.output}: {tally};", *shared]).rstrip(";"))

@@ -154,6 +154,11 @@ def test_a_terminal_gets_bars_with_an_estimate(bench):
     assert b"%|" in shown and b"of 2 points, about 00:0" in shown and b"3/6" in shown
 
 
+def test_points_that_share_a_load_run_together(bench):
+    bench.run("scripted.value=1,2", "dtype=float32,bfloat16")
+    assert bench.values_run() == [1, 2, 1, 2]
+
+
 def test_hydras_basic_launcher_runs_the_same_points(bench):
     bench.script(1, 2, "segfault")
     bench.run("scripted.value=1,2,3", "hydra/launcher=basic", "hydra.sweeper.max_jobs=2", code=1)
