@@ -7,7 +7,7 @@ from harness.engine.experts import ExpertLayer, Routing, expert_layers
 from harness.engine.kv import KVBlock, KVStore
 from harness.engine.linear import prepack_linears
 from harness.engine.loading import ModelSource
-from harness.engine.loop import generate
+from harness.engine.loop import generate, step
 from harness.engine.passes import Feed, Pass
 from harness.engine.prompts import Prompter, Request
 from harness.engine.sampling import Sampling
@@ -54,4 +54,5 @@ __all__ = [
     "expert_layers",
     "generate",
     "prepack_linears",
+    "step",
 ]

@@ -132,7 +132,7 @@ class ModelSource:
             converted, parent, *_ = hub.list_repo_commits(self._location, revision=request.git_reference)
             if parent.commit_id == pinned:
                 return converted.commit_id
-        raise OSError("it has no safetensors weights: convert them, and give the folder as model.id")
+        raise OSError("it has no safetensors weights: convert them, and give their folder instead")
 
     @property
     def _options(self) -> dict[str, Any]:

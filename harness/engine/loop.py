@@ -53,7 +53,7 @@ def generate(
             for row in rows:
                 row.first_token_s = row.last_token_s
             while unfinished := [row for row in rows if row.finish_reason is None]:
-                _step(batch, unfinished, proposer)
+                step(batch, unfinished, proposer)
         batch.peak_memory_bytes = peak.bytes
         for row in rows:
             row.kv_bytes = batch.store.nbytes(row.index, without_last=len(row.output) - 1)
@@ -69,7 +69,7 @@ def _new_row(index: int, request: Request, keeper: Keeper | None, engine: Engine
     return row
 
 
-def _step(batch: Batch, rows: list[Row], proposer: Proposer | None) -> None:
+def step(batch: Batch, rows: list[Row], proposer: Proposer | None) -> None:
     """One pass over each row's last token and its drafts. Afterwards the store holds all but the newest token."""
     began = batch.elapsed()
     drafts = [_NO_DRAFT] * len(rows)
