@@ -1,0 +1,103 @@
+"""Runs what the docs show. Sweeps are planned and validated in full, but not generated."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import harness
+from harness.cli import dispatch
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = {str(path.relative_to(ROOT)): path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
+
+
+def blocks(page, *languages):
+    found = re.findall(r"^```(\w*)\n(.*?)^```", PAGES[page].read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+    return [text for language, text in found if language in languages]
+
+
+def commands(page):
+    """The arguments of each `harness` command on the page."""
+    lines = "".join(blocks(page, "", "sh", "bash")).replace("\\\n", " ").replace("&&", "\n").splitlines()
+    matches = (re.match(r"\s*(?:\./bootstrap )?(?:python -m )?harness\b(?!:)(.*)", line) for line in lines)
+    return [shlex.split(match[1], comments=True) for match in matches if match]
+
+
+def on_tiny_model(arguments, folder):
+    return [f"model.id={folder}" if argument == "model=smollm2-135m" else argument for argument in arguments]
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory, shared_data, tiny_model):
+    """A working directory with the files that the docs' commands name."""
+    home = tmp_path_factory.mktemp("docs")
+    runs = home / "results" / "runs"
+    for name in ("runs", "first", "second"):
+        shutil.copytree(ROOT / "tests" / "fixtures" / "runs", home / "results" / name)
+    scored = ["dataset=longbench", f"dataset.path={shared_data / 'longbench'}", "limit=2", "max_prompt_tokens=64"]
+    harness.run(f"model.id={tiny_model()}", "method=none", *scored, "max_new_tokens=4", f"output={runs}")
+    (home / "results" / "reference").symlink_to(ROOT / "results" / "reference")
+    (home / "questions.csv").write_text("prompt\nWhy?\n")
+    (home / "pred").symlink_to(shared_data / "longbench_pred" / "pred")
+    shutil.copytree(shared_data / "longbench_pred" / "pred_e" / "allam", home / "pred_e" / "mine")
+    return home
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page != "docs/extending.md"])
+def test_commands(page, home, shared_data, tiny_model, monkeypatch):
+    monkeypatch.chdir(home)
+    monkeypatch.setenv("HARNESS_DATA", str(shared_data))
+    trained = False
+    for arguments in commands(page):
+        if arguments[0] in ("train-drafter", "train-predictor", "fit-basis"):
+            trained = True
+            arguments = shortened_training(arguments, tiny_model)
+        elif "=" in arguments[0] or arguments[0].startswith("-"):
+            arguments = [*(on_tiny_model(arguments, tiny_model()) if trained else arguments), "dry_run=true"]
+        assert not dispatch(arguments), arguments
+
+
+def shortened_training(arguments, tiny_model):
+    settings = [argument for argument in arguments if not argument.startswith(("model=", "limit=", "max_new_tokens="))]
+    family = "mixtral" if arguments[0] == "train-predictor" else "llama"
+    return [*settings, f"model.id={tiny_model(family)}", "limit=10", "max_new_tokens=16"]
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != "docs/extending.md"])
+def test_python_examples(page, home, tiny_model, monkeypatch):
+    monkeypatch.chdir(home)
+    for example in blocks(page, "python"):
+        names = {}
+        exec(example.replace("model=smollm2-135m", f"model.id={tiny_model()}"), names)
+        if "table" in names:
+            assert set(names["table"]["status"]) == {"ok"}
+
+
+def test_the_example_of_extending(tmp_path, tiny_model):
+    (example,), (arguments,) = blocks("docs/extending.md", "python"), commands("docs/extending.md")
+    assert len(example.splitlines()) < 40
+    (tmp_path / "mine.py").write_text(example)
+    subprocess.run([sys.executable, "-m", "harness", *on_tiny_model(arguments, tiny_model())], cwd=tmp_path, check=True)
+    table = harness.load(tmp_path / "results" / "runs").sort_values("kv_bytes")
+    assert list(table["method"]) == ["short_keys", "short_keys", "none"]
+    entry_bytes = 3 * 2 * 2 * 8 * 4  # layers, heads, a key and a value, their size, float32
+    assert list(table["kv_bytes"][:2]) == [16 * entry_bytes, 32 * entry_bytes]
+    assert table["score"].notna().all()
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!https?:)([^)]+)\)", PAGES[page].read_text(encoding="utf-8")):
+        file, _, heading = target.partition("#")
+        path = PAGES[page].parent / file if file else PAGES[page]
+        assert path.exists(), target
+        if heading:
+            titles = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], target
