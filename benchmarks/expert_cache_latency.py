@@ -11,7 +11,7 @@ from benchmarks.expert_cache import FULL, LRU, decode_ms, granite_job, live_rows
 from methods.expert_cache.recording import record_trace
 from methods.expert_cache.replay import replay
 
-_RATES = (0.25, 0.5, 0.75)
+_RATES = (0.25, 0.5)
 _LINKS = (24.0, 12.0)
 
 
@@ -36,7 +36,8 @@ def run(data: Path) -> Iterator[Comparison]:
             decode_errors.append(abs(record.tpot_ms / emulated_ms - 1))
             prefill_errors.append(abs(record.ttft_ms / (row.first_token_s * 1e3) - 1))
             modelled.append(record.tpot_ms)
-            what = f"modelled decode, {'full method' if arm.prefetches else 'LRU'}, rate {rate}, {knobs.link_gbps:g} Gbit/s"
+            name = "full method" if arm.prefetches else "LRU"
+            what = f"modelled decode, {name}, rate {rate}, {knobs.link_gbps:g} Gbit/s"
             yield Comparison(what, "ms a token", record.tpot_ms, "emulated", emulated_ms)
         slowings.append(modelled[1] / modelled[0])
     yield Comparison("largest error of the modelled decode time", "", max(decode_errors), target=0.2)

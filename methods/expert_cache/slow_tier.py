@@ -31,10 +31,8 @@ class SlowTier:
 
     def empty_slots(self, count: int, device: Device) -> list[Tensors]:
         """Zeroed, so that their pages are mapped before any copy is timed."""
-        return [
-            {name: torch.zeros_like(like, device=device.torch) for name, like in self.layout.items()}
-            for _ in range(count)
-        ]
+        stacks = {name: like.new_zeros(count, *like.shape, device=device.torch) for name, like in self.layout.items()}
+        return [{name: stack[slot] for name, stack in stacks.items()} for slot in range(count)]
 
 
 def pieces_of(tensors: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:

@@ -6,6 +6,13 @@ from harness.job import ModelShelf
 from tests.methods.expert_cache.support import SAMPLES
 
 
+@pytest.fixture(autouse=True)
+def _no_collection_between_tiny_points(request, monkeypatch):
+    """A full garbage collection takes longer than a tiny model's whole point."""
+    if not (request.node.get_closest_marker("real_model") or request.node.get_closest_marker("gpu")):
+        monkeypatch.setattr("harness.engine.Device.release", lambda self: None)
+
+
 @pytest.fixture(scope="session")
 def run(tiny_model, tmp_path_factory):
     """`run(*methods, family=, **workload)` gives a point's records. Loads and traces are shared."""

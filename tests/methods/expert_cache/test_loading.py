@@ -1,5 +1,7 @@
 import json
 import shutil
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -67,6 +69,17 @@ def test_a_family_with_a_corrected_sigmoid_router(tiny_model, tmp_path, dtype):
 def test_checkpoint_layouts(tiny_model, tmp_path, options):
     stock_model(tiny_model("qwen2_moe", num_experts=12)).bfloat16().save_pretrained(tmp_path, **options)
     assert_same_bits_as_resident(tmp_path)
+
+
+def test_importing_bitsandbytes_fetches_no_kernel(monkeypatch):
+    def import_module(name):
+        with pytest.raises(ImportError):
+            from kernels import get_kernel  # noqa: F401
+
+    before = sys.modules.get("kernels", "absent")
+    monkeypatch.setattr("methods.expert_cache.encodings.importlib", SimpleNamespace(import_module=import_module))
+    import_bitsandbytes()
+    assert sys.modules.get("kernels", "absent") == before
 
 
 def test_tied_embeddings(tiny_model):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from harness import registry
 from harness.errors import UserError
 from methods.expert_cache import ExpertCache
 from methods.expert_cache.command import train_predictor
@@ -60,7 +61,9 @@ def test_training_beats_guessing_the_popular_experts_and_holds_up_live(train, ru
     accuracy = read_header(Path(path), "predictor")["accuracy"]
     popular = float(capsys.readouterr().out.split("most used experts gives ")[1].split()[0])
     assert accuracy > popular + 0.05
-    assert rate(run(ExpertCache(predictor_model_path=path)), "decode_prediction_accuracy") > popular + 0.05
+    samples = registry.datasets()["prompts"]().load(20, 0, None).samples
+    live = run(ExpertCache(predictor_model_path=path), samples=samples, limit=4, max_new_tokens=30, ignore_eos=True)
+    assert rate(live, "decode_prediction_accuracy") > popular + 0.05
     with pytest.raises(UserError, match="--force"):
         train()
 
