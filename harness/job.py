@@ -133,8 +133,17 @@ class Job:
             yield [self.prompter.request(sample) for sample in self.samples[start : start + size]]
 
     def _warm_up(self, engine: "Engine", runtimes: "Sequence[Runtime]") -> None:
-        """The first batch, with long prompts cut short, so that first-call costs fall outside the times."""
-        self._generate(engine, [_shortened(request) for request in next(self._batches())], runtimes)
+        """Runs the first batch, so that first-call costs fall outside the times."""
+        requests = [
+            replace(request, max_new_tokens=min(request.max_new_tokens, _WARM_UP_NEW_TOKENS))
+            for request in next(self._batches())
+        ]
+        tokens = sum(len(request.prompt) for request in requests)
+        # The first pass of a size is slow, which would count against the baseline, since that runs first.
+        if tokens <= engine.warmed_tokens:
+            requests = [_shortened(request) for request in requests]
+        engine.warmed_tokens = max(engine.warmed_tokens, tokens)
+        self._generate(engine, requests, runtimes)
 
     def _generate(self, engine: "Engine", requests: "list[Request]", runtimes: "Sequence[Runtime]") -> "Batch":
         from harness.engine import Sampling, generate
@@ -212,12 +221,7 @@ def _timings(batch: "Batch", row: "Row") -> dict[str, Any]:
 def _shortened(request: "Request") -> "Request":
     exact = request.sample is not None and request.sample.token_ids is not None
     dropped = 0 if exact else max(len(request.prompt) - _WARM_UP_PROMPT_TOKENS, 0)
-    return replace(
-        request,
-        prompt=request.prompt[dropped:],
-        context_length=max(request.context_length - dropped, 0),
-        max_new_tokens=min(request.max_new_tokens, _WARM_UP_NEW_TOKENS),
-    )
+    return replace(request, prompt=request.prompt[dropped:], context_length=max(request.context_length - dropped, 0))
 
 
 class _LazyTokenizer:

@@ -37,6 +37,7 @@ class Engine:
         self.fingerprint = digest([asdict(source.settings), str(self.dtype), repr(loader)])[:32]
         self.expert_layers = expert_layers(self.model)
         self.runtimes: Sequence[Runtime] = ()
+        self.warmed_tokens = 0  # the largest batch of prompts that a warm-up has run whole
         self._expert_source: ExpertSource | None = None
         self._current: Pass | None = None
         self._hidden: list[torch.Tensor] = []
