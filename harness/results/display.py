@@ -18,7 +18,7 @@ _POINT_COLUMNS = (
 _SAMPLE_COLUMNS = ("sample_id", "repeat", "score", "ttft_ms", "tpot_ms", "new_tokens", "match", "output_text")
 _MOST_SETTING_CHARACTERS = 44
 _MOST_KNOB_COLUMNS = 4  # the method among them; more are folded into one label
-_OVERRIDE = re.compile(r" '?([\w.]+)=(.*?)(?= '?[\w.]+=|$)", re.DOTALL)
+_OVERRIDE = re.compile(r""" ['"]?([\w.]+)=(.*?)(?= ['"]?[\w.]+=|$)""", re.DOTALL)
 _BYTE_UNITS = ("B", "kB", "MB", "GB", "TB")
 
 

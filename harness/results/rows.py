@@ -1,5 +1,6 @@
 """The rows of the two tables: one a point, or one a sample."""
 
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator
@@ -44,7 +45,7 @@ def point_rows(pair: Pair, by: str | None = None) -> Iterator[Row]:
             "n": len(samples),
             "n_failed": len({record["sample_id"] for record in records if not is_ok(record)}),
             "hardware": run.hardware,
-            "command": shlex.join(["harness", *run.point.command]) if run.point.command else None,
+            "command": " ".join(map(_shell_word, ["harness", *run.point.command])) if run.point.command else None,
         }
         # A mean over some of the samples would pass for a mean over all of them.
         if run.status == "ok":
@@ -88,6 +89,12 @@ def _head(run: Run) -> Row:
         "error": run.outcome.error if run.outcome else None,
         "format": TABLE_FORMAT,
     }
+
+
+def _shell_word(argument: str) -> str:
+    """Hydra's own single quotes read better inside double ones, where nothing else in the text is special."""
+    plain = "'" in argument and re.fullmatch(r"[\w.,:=+/'\[\] -]+", argument)
+    return f'"{argument}"' if plain else shlex.quote(argument)
 
 
 def _group(record: Record, by: str) -> Any:

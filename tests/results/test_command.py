@@ -1,11 +1,12 @@
 import csv
 import io
 import shlex
+import subprocess
 
 import pytest
 
 from benchmarks.simulated import simulate, write_point, write_sweep
-from harness import UserError
+from harness import UserError, load
 from harness.records import Outcome
 from harness.results import summary
 from harness.results.command import parse
@@ -36,6 +37,13 @@ def test_the_table_goes_to_standard_output_and_warnings_beside_it(folder, capsys
     first, second = err.splitlines()
     assert "NOT LOSSLESS" in first
     assert second.startswith("failed: trim rate=1 policy=policy0 (") and second.endswith("out of memory")
+
+
+@pytest.mark.parametrize("value", ["'12fd'", "['a:1','b c']", "'$(echo run)'", "'`echo run`' \"!\\"])
+def test_a_shell_gives_the_command_its_arguments_back(tmp_path, value):
+    write_point(tmp_path, [], {"model.revision": value})
+    script = f"""harness() {{ printf '%s' "$4"; }}; {load(tmp_path).command[0]}"""
+    assert subprocess.check_output(["sh", "-c", script], text=True) == f"model.revision={value}"
 
 
 def test_where_keeps_the_rows_and_their_baseline(folder, capsys):
