@@ -7,8 +7,19 @@ from pathlib import Path
 import torch
 
 from harness.data.sets.spec_bench import SpecBench
-from harness.engine import Batch, Device, Engine, ModelSource, Prompter, Proposer, Request, Row, Sampling, generate
-from harness.engine.loop import _step
+from harness.engine import (
+    Batch,
+    Device,
+    Engine,
+    ModelSource,
+    Prompter,
+    Proposer,
+    Request,
+    Row,
+    Sampling,
+    generate,
+    step,
+)
 from harness.models import ModelConfig
 from harness.point import Workload
 from methods.banditspec import BanditSpec
@@ -60,7 +71,9 @@ def _decode(engine: Engine, request: Request, subtask: str, runtimes: Mapping[st
     rows = {name: Row(0, request, 0, engine.source.tokenizer) for name in runtimes}
     batches = {}
     for name, row in rows.items():
-        batches[name] = batch = Batch(engine, engine.new_store([len(block) + request.max_new_tokens]), [row], Sampling())
+        batches[name] = batch = Batch(
+            engine, engine.new_store([len(block) + request.max_new_tokens]), [row], Sampling()
+        )
         batch.store.adopt(0, block)
         row.commit(first.output)
         if runtime := runtimes[name]:
@@ -70,7 +83,7 @@ def _decode(engine: Engine, request: Request, subtask: str, runtimes: Mapping[st
         name = min(unfinished, key=lambda name: len(rows[name].output))
         batches[name].start_clock()
         with engine.attached(list(filter(None, [runtimes[name]]))):
-            _step(batches[name], [rows[name]], runtimes[name])
+            step(batches[name], [rows[name]], runtimes[name])
         seconds[name].append(batches[name].elapsed())
     if len({tuple(row.output) for row in rows.values()}) > 1:
         raise AssertionError(f"the methods gave different tokens on a prompt of {subtask}")

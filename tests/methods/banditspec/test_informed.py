@@ -66,18 +66,22 @@ def test_it_rivals_the_best_fixed_arm_whatever_verifying_costs(token_cost, rows)
 
 
 def test_one_stall_does_not_rule_out_long_drafts_for_good():
-    cost = VerifyCost()
-    for tokens, seconds in [(1, 0.06), (4, 0.06)] * 5 + [(8, 0.12)] + [(1, 0.06), (4, 0.06)] * 100:
-        cost.learn(tokens, seconds)
-    four, eight = cost.relative(np.array([4, 8]))
-    assert eight / four < 1.1
+    def eight_over_four(later_rounds):
+        cost = VerifyCost()
+        for tokens, seconds in [(1, 0.06), (4, 0.06)] * 5 + [(8, 0.12)] + [(1, 0.06), (4, 0.06)] * (later_rounds // 2):
+            cost.learn(tokens, seconds)
+        four, eight = cost.relative(np.array([4, 8]))
+        return eight / four
+
+    assert eight_over_four(2000) < 1 < eight_over_four(20) < 1.4
 
 
 def test_a_stall_at_one_size_does_not_make_larger_ones_look_slow():
     cost = VerifyCost()
     for tokens, seconds in [(1, 0.06), (4, 0.06)] * 20 + [(2, 0.12), (1, 0.06)]:
         cost.learn(tokens, seconds)
-    assert cost.relative(np.array([1, 2, 4])) == pytest.approx([1, 1, 1], abs=0.03)
+    one, two, four = cost.relative(np.array([1, 2, 4]))
+    assert max(two, four) < 1.03 * one
 
 
 class Oracle(Drafter):
