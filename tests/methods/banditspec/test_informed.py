@@ -73,7 +73,7 @@ def test_one_stall_does_not_rule_out_long_drafts_for_good():
         four, eight = cost.relative(np.array([4, 8]))
         return eight / four
 
-    assert eight_over_four(2000) < 1 < eight_over_four(20) < 1.4
+    assert eight_over_four(2000) < eight_over_four(200) < 1.2  # where the stall said 2
 
 
 def test_a_stall_at_one_size_does_not_make_larger_ones_look_slow():
