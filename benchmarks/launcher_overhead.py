@@ -8,7 +8,7 @@ from benchmarks.comparison import Comparison
 from benchmarks.launcher import BASELINE_RUNS, sweep_seconds
 from harness.results.folder import point_folders
 
-_SWEEP = (*BASELINE_RUNS, "limit=8", "max_new_tokens=64", "seed=range(6)")
+_SWEEP = (*BASELINE_RUNS, "limit=8", "max_new_tokens=64", "seed=range(12)")
 
 
 def run(data: Path) -> Iterator[Comparison]:

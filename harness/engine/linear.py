@@ -1,4 +1,4 @@
-"""Linear layers through oneDNN on a CPU: with prepacked weights, a few rows cost no more than one."""
+"""Linear layers through oneDNN on a CPU: with prepacked weights, a few rows cost little more than one."""
 
 import os
 from bisect import bisect_left
@@ -9,6 +9,8 @@ from weakref import WeakValueDictionary
 
 import torch
 import torch.nn.functional as F
+
+from harness.engine.linear_kernel import LinearKernel
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 _TYPICAL_ROWS = 4
@@ -65,6 +67,7 @@ class PackedLinear(torch.nn.Module):
         weight = torch.cat([linear.weight for linear in linears]) if len(linears) > 1 else linears[0].weight
         self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS)
         self.bias = None if linears[0].bias is None else torch.cat([linear.bias.detach() for linear in linears])
+        self.kernel = LinearKernel.suiting(self.packed, weight.detach())
         self._number = next(_numbers)
         _packed_linears[self._number] = self
 
@@ -76,6 +79,8 @@ class PackedLinear(torch.nn.Module):
     def forward(self, states: torch.Tensor) -> torch.Tensor:
         if torch.compiler.is_compiling():
             return _opaque_linear(states, self._number, self.out_features)
+        if self.kernel and self.kernel.covers(states):
+            return self.kernel(states) if self.bias is None else self.kernel(states).add_(self.bias)
         return _onednn_linear(states, self.packed, self.bias)
 
 

@@ -41,7 +41,7 @@ def check_knobs(knobs: ExpertCache, workload: Workload, others: tuple[Method, ..
     if knobs.prefetches:
         _check_predictor(knobs)
     if knobs.expert_bits is not None:
-        require(find_spec("bitsandbytes"), "expert_cache.expert_bits needs bitsandbytes: install harness[quant]")
+        require(find_spec("bitsandbytes"), "expert_cache.expert_bits needs bitsandbytes: pip install bitsandbytes")
 
 
 def check_ranges(knobs: ExpertCache) -> None:

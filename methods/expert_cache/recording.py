@@ -1,5 +1,6 @@
 """Records a trace by running the workload once, through a small cache, with the copies left out of its times."""
 
+from collections import deque
 from collections.abc import Callable
 from contextlib import closing
 
@@ -32,6 +33,7 @@ class _Recorder(ExpertSource):
     def __init__(self, engine: Engine, knobs: ExpertCache) -> None:
         self._now = engine.device.now
         self._cache = smallest_cache(engine)
+        self._top_k = engine.model.slow_tier.geometry.top_k
         try:
             self._predictor = build_predictor(engine, knobs if knobs.prefetches else ExpertCache(), self._guess)
         except UserError:
@@ -60,10 +62,17 @@ class _Recorder(ExpertSource):
         if self._stage == "decode":
             self._predictor.routed(layer, routing)
         run_s = dict.fromkeys(routing.experts, 0.0)
+        # Straight after its copy an expert is in the processor's cache, and runs faster than a resident one would.
+        # So where all of them fit they are loaded first, and the second round also times the cache's bookkeeping.
+        loaded_first = len(run_s) <= self._top_k
+        if loaded_first:
+            deque(self._cache.serve(layer, routing), maxlen=0)
+        began = self._now()
         for expert, slot in self._cache.serve(layer, routing):
-            began = self._now()
+            began = began if loaded_first else self._now()
             routing.run(expert, self._cache.slots.weights(slot))
-            run_s[expert] = self._now() - began
+            ended = self._now()
+            run_s[expert], began = ended - began, ended
         self.builder.layer(routing.experts, lead_s, list(run_s.values()))
         self._mark = self._now()
 
