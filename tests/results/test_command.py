@@ -75,11 +75,12 @@ def test_the_summary_shows_the_points_asked_for_and_pairs_them(tmp_path):
         write_point(tmp_path, simulate(4, speedup=2, hit_rate=1), {"method": "trim", "cache_rate": 0.25}).name,
         write_point(tmp_path, [], {"method": "trim", "cache_rate": 0.5}, Outcome("failed", "\x1b[2Jkilled")).name,
     ]
-    header, finished, failed, remark = summary(tmp_path, [*ids, "never-started"]).splitlines()
+    header, finished, failed, remark, drift = summary(tmp_path, [*ids, "never-started"]).splitlines()
     assert header.split()[:3] == ["method", "cache_rate", "status"]
     assert "2.00× [2.00, 2.00]" in finished
     assert failed.split() == ["trim", "0.5", "failed", "0"]
     assert remark == f"failed: trim cache_rate=0.5 ({ids[1]}):  [2Jkilled"
+    assert "interleave=true" in drift
 
 
 @pytest.mark.parametrize(
