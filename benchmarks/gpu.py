@@ -19,14 +19,14 @@ from harness.job import Job, ModelShelf
 from harness.plan import plan_points
 
 _UNITS = {"ttft_ms": "ms", "tpot_ms": "ms", "peak_memory_bytes": "bytes"}
-_DENSE_POINTS = (
+DENSE_POINTS = (
     "method=snapkv snapkv.max_capacity_prompt=512",
     "method=prompt_cache prompt_cache.store=device",
     "method=cachegen",
     "method=banditspec",
     "method=none compile=true",
 )
-_MOE_POINTS = (
+MOE_POINTS = (
     "method=expert_cache cache_rate=0.375 expert_cache.num_predict_expert_per_layer=0",
     "method=expert_cache cache_rate=0.375",
 )
@@ -35,8 +35,8 @@ _MOE_POINTS = (
 def run(data: Path) -> Iterator[Comparison]:
     Device("cuda")
     with tempfile.TemporaryDirectory() as scratch:
-        yield from compare("Llama-3-8B's shape", LLAMA3_8B, 4096, _DENSE_POINTS, Path(scratch) / "dense")
-        yield from compare("Qwen1.5-MoE's shape", QWEN15_MOE, 512, _MOE_POINTS, Path(scratch) / "moe")
+        yield from compare("Llama-3-8B's shape", LLAMA3_8B, 4096, DENSE_POINTS, Path(scratch) / "dense")
+        yield from compare("Qwen1.5-MoE's shape", QWEN15_MOE, 512, MOE_POINTS, Path(scratch) / "moe")
 
 
 def compare(
@@ -45,7 +45,7 @@ def compare(
     shelf = ModelShelf()
     common = [f"model.id='{save_weightless_model(folder / 'model', *model)}'", "model.random_weights=true"]
     common += ["dataset=needle", f"dataset.length={length}", "limit=3", "max_new_tokens=24", "ignore_eos=true"]
-    common += [f"device={device}", "kl=false", "baseline=false"]
+    common += [f"device={device}", "dtype=bfloat16", "kl=false", "baseline=false"]
 
     def job_for(overrides: str) -> Job:
         (point,) = plan_points([*common, *overrides.split()])

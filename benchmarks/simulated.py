@@ -35,11 +35,13 @@ def write_point(
     command = [f"{name}={value}" for name, value in (defaults | (columns or {})).items()]
     folder = output / point
     folder.mkdir(parents=True, exist_ok=True)
-    files = {
+    files: dict[str, Iterable[object]] = {
         records.POINT_FILE: [PointRecord(point, baseline, described, settings, command)],
         records.ENVIRONMENT_FILE: [Environment(hardware, {"versions": {"numpy": np.__version__}})],
         records.SAMPLES_FILE: samples,
-    } | ({records.OUTCOME_FILE: [outcome]} if outcome else {})
+    }
+    if outcome:
+        files[records.OUTCOME_FILE] = [outcome]
     for name, content in files.items():
         (folder / name).write_text("".join(json.dumps(vars(record)) + "\n" for record in content), encoding="utf-8")
     return folder

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import harness
 from harness.cli import dispatch
@@ -29,7 +30,7 @@ def commands(page):
 
 
 def on_tiny_model(arguments, folder):
-    return [f"model.id={folder}" if argument == "model=smollm2-135m" else argument for argument in arguments]
+    return [*(argument for argument in arguments if not argument.startswith("model=")), f"model.id={folder}"]
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +44,7 @@ def home(tmp_path_factory, shared_data, tiny_model):
     harness.run(f"model.id={tiny_model()}", "method=none", *scored, "max_new_tokens=4", f"output={runs}")
     (home / "results" / "reference").symlink_to(ROOT / "results" / "reference")
     (home / "questions.csv").write_text("prompt\nWhy?\n")
+    torch.save({"fc.weight": torch.ones(2, 4)}, home / "pytorch_model.bin")
     (home / "pred").symlink_to(shared_data / "longbench_pred" / "pred")
     shutil.copytree(shared_data / "longbench_pred" / "pred_e" / "allam", home / "pred_e" / "mine")
     return home
@@ -53,20 +55,15 @@ def home(tmp_path_factory, shared_data, tiny_model):
 def test_commands(page, home, shared_data, tiny_model, monkeypatch):
     monkeypatch.chdir(home)
     monkeypatch.setenv("HARNESS_DATA", str(shared_data))
-    trained = False
+    trained = None  # what is trained on a tiny model can be used only with that
     for arguments in commands(page):
         if arguments[0] in ("train-drafter", "train-predictor", "fit-basis"):
-            trained = True
-            arguments = shortened_training(arguments, tiny_model)
+            trained = tiny_model("mixtral" if arguments[0] == "train-predictor" else "llama")
+            kept = [argument for argument in arguments if not argument.startswith(("limit=", "max_new_tokens="))]
+            arguments = [*on_tiny_model(kept, trained), "limit=10", "max_new_tokens=16"]
         elif "=" in arguments[0] or arguments[0].startswith("-"):
-            arguments = [*(on_tiny_model(arguments, tiny_model()) if trained else arguments), "dry_run=true"]
+            arguments = [*(on_tiny_model(arguments, trained) if trained else arguments), "dry_run=true"]
         assert not dispatch(arguments), arguments
-
-
-def shortened_training(arguments, tiny_model):
-    settings = [argument for argument in arguments if not argument.startswith(("model=", "limit=", "max_new_tokens="))]
-    family = "mixtral" if arguments[0] == "train-predictor" else "llama"
-    return [*settings, f"model.id={tiny_model(family)}", "limit=10", "max_new_tokens=16"]
 
 
 @pytest.mark.real_model

@@ -143,6 +143,7 @@ def test_gpus_that_cannot_be_used_are_not_chosen(bench, gpus):
 def test_a_terminal_gets_bars_with_an_estimate(bench):
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 120))
+    bench.environment["TQDM_MININTERVAL"] = "0"  # draws every step, however fast they come
     process = bench.start("scripted.value=1,2", "scripted.pause=0.06", stderr=terminal)
     os.close(terminal)
     shown = b""
