@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 import torch
 import torch.nn.functional as F
 
-from harness.engine.linear_kernel import LinearKernel
+from harness.engine.linear_kernel import LinearKernel, unpacked_product
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 _TYPICAL_ROWS = 4
@@ -46,6 +46,8 @@ def plain_linear(states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor 
     """For weights that are not prepacked, such as experts', which must run alike wherever they are kept."""
     if not _suits_onednn(weight):
         return F.linear(states, weight, bias)
+    if (product := unpacked_product(states, weight)) is not None:
+        return product if bias is None else product.add_(bias)
     rows = len(states)
     if rows > _COMMON_ROWS[-1]:
         return torch.cat([plain_linear(part, weight, bias) for part in states.split(_COMMON_ROWS[-1])])

@@ -1,4 +1,4 @@
-"""Binds kernels/linear.cpp, which reads oneDNN's packed weights in place."""
+"""Binds the kernels that multiply a few rows: by oneDNN's packed weights in place, and by weights as they are."""
 
 import ctypes
 from collections.abc import Callable
@@ -9,20 +9,32 @@ import torch
 from harness.errors import UserError
 from harness.native import load_library
 
-MOST_ROWS = 16
+_MOST_ROWS, _MOST_UNPACKED_ROWS = 16, 64  # past these, oneDNN is as fast
 _PANEL = 64
 
 
 @cache
-def _function() -> Callable | None:
+def _function(source: str, sizes: int) -> Callable | None:
     if torch.backends.cpu.get_cpu_capability() != "AVX512":
         return None
     try:
-        function = load_library("linear.cpp").linear
+        function = load_library(source).linear
     except UserError:
         return None
-    function.argtypes, function.restype = [ctypes.c_void_p] * 3 + [ctypes.c_int64] * 5, None
+    function.argtypes, function.restype = [ctypes.c_void_p] * 3 + [ctypes.c_int64] * sizes, None
     return function
+
+
+def unpacked_product(states: torch.Tensor, weight: torch.Tensor) -> torch.Tensor | None:
+    """[rows, inputs] by [outputs, inputs], in float32 on the CPU. None where the kernel does not suit."""
+    (rows, inputs), outputs = states.shape, weight.shape[0]
+    fits = rows <= _MOST_UNPACKED_ROWS and inputs == weight.shape[1] and not (inputs % 16 or outputs % 4)
+    function = _function("unpacked_linear.cpp", 4)
+    if not (function and fits and states.dtype == torch.float32 and weight.is_contiguous()):
+        return None
+    states, output = states.contiguous(), states.new_empty(rows, outputs)
+    function(states.data_ptr(), weight.data_ptr(), output.data_ptr(), rows, inputs, outputs, torch.get_num_threads())
+    return output
 
 
 class LinearKernel:
@@ -36,7 +48,7 @@ class LinearKernel:
         """oneDNN chooses the layout and does not promise one, so the kernel must be seen to give the right product."""
         outputs, inputs = weight.shape
         held_inputs, spare = divmod(torch.ops.mkldnn._nbytes(packed), 4 * _PANEL * -(-outputs // _PANEL))
-        if (function := _function()) is None or spare or held_inputs < inputs:
+        if (function := _function("packed_linear.cpp", 5)) is None or spare or held_inputs < inputs:
             return None
         kernel = cls(function, packed, held_inputs)
         states = torch.randn(1, inputs, generator=torch.Generator().manual_seed(0))
@@ -48,7 +60,7 @@ class LinearKernel:
         )
 
     def covers(self, states: torch.Tensor) -> bool:
-        fits = states.shape[-1] == self._inputs and 0 < states.numel() <= MOST_ROWS * self._inputs
+        fits = states.shape[-1] == self._inputs and 0 < states.numel() <= _MOST_ROWS * self._inputs
         return fits and states.dtype == torch.float32 and states.is_cpu
 
     def __call__(self, states: torch.Tensor) -> torch.Tensor:

@@ -4,9 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.engine.linear import PackedLinear, plain_linear
-from harness.engine.linear_kernel import LinearKernel
+from harness.engine.linear_kernel import LinearKernel, unpacked_product
 
-SIZES = st.one_of(st.integers(1, 200), st.sampled_from([64, 576, 960]))
+SIZES = st.one_of(st.integers(1, 200), st.sampled_from([16, 64, 576, 960]))
 
 
 @settings(max_examples=80)
@@ -29,3 +29,14 @@ def test_the_kernel_is_used_only_where_it_reads_the_weights_rightly():
         assert not packed.kernel.covers(torch.zeros(17, 576))
         with pytest.raises(RuntimeError):
             packed(torch.zeros(1, 575))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 5, 6, 7, 13, 25, 64])
+def test_an_expert_gives_a_row_the_same_bits_in_any_company(rows):
+    torch.manual_seed(rows)
+    states, weight = torch.randn(rows, 96), torch.randn(44, 96)
+    together = plain_linear(states, weight, None)
+    torch.testing.assert_close(together, (states.double() @ weight.double().T).float(), atol=1e-4, rtol=1e-5)
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":
+        assert together.equal(torch.cat([unpacked_product(row[None], weight) for row in states]))
+        assert unpacked_product(states[:, :80], weight) is None
