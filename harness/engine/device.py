@@ -70,7 +70,11 @@ class Device:
         count = 0 if kind == "cpu" else torch.cuda.device_count() if spread else 1
         self.gpus = [torch.device("cuda", index) for index in range(count)]
         self.torch = self.gpus[0] if self.gpus else torch.device("cpu")
-        if _GLIBC and not self.gpus:
+        if self.gpus:
+            # On Hopper torch prefers cuDNN's attention, which builds a plan for each new length and keeps it. The
+            # baseline, which runs first, would pay for that at every token, and the methods after it would not.
+            torch.backends.cuda.enable_cudnn_sdp(False)
+        elif _GLIBC:
             # Otherwise each layer's activations go back to the system, and are faulted in again by the next.
             _GLIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
             _GLIBC.mallopt(_M_TRIM_THRESHOLD, 1 << 30)

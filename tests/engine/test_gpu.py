@@ -81,3 +81,11 @@ def test_the_clock_waits_for_computation_and_not_for_copies():
     device.now()
     assert not copied.done()
     copied.wait()
+
+
+def test_attention_builds_no_plan_for_each_length(tmp_path):
+    engine = load_engine(shallow(tmp_path, LLAMA3_8B), device="cuda", dtype="bfloat16", random_weights=True)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        outputs(engine)
+    backends = {event.name for event in profile.events() if event.name.startswith("aten::_scaled_dot_product")}
+    assert backends and not any("cudnn" in name for name in backends)
