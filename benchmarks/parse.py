@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import fmean
 from tempfile import TemporaryDirectory
 
 from benchmarks.comparison import Comparison
@@ -25,7 +26,10 @@ def run(data: Path) -> Iterator[Comparison]:
         yield Comparison("parse 1,000 points of 200 samples", "s", seconds, target=15)
         yield Comparison("the same with a row a sample", "s", _parse(few, "--samples"), target=15)
         _multiply(distinct, many, 100)
-        yield Comparison("time for ten times the points", "times", _parse(many) / seconds, target=11)
+        # The short run stands on both sides of the long one, so that the machine's drift is not taken for growth.
+        before, long, after = _parse(few), _parse(many), _parse(few)
+        yield Comparison("parse 10,000 points", "s", long)
+        yield Comparison("time for ten times the points", "times", long / fmean([seconds, before, after]), target=11)
 
 
 def _parse(folder: Path, *options: str) -> float:

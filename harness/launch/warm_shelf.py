@@ -4,6 +4,7 @@ import gc
 import importlib
 from typing import TYPE_CHECKING
 
+from harness.collector import collector_paused
 from harness.job import ModelShelf
 from harness.point import Point
 
@@ -25,11 +26,8 @@ class WarmShelf(ModelShelf):
     def engine(self, point: Point) -> "tuple[Engine, float]":
         if self._frozen_for == self.key(point):
             return super().engine(point)
-        gc.disable()
-        try:
+        with collector_paused():
             importlib.import_module("harness.engine")
-        finally:
-            gc.enable()
         loaded = super().engine(point)
         gc.collect()
         gc.freeze()

@@ -5,6 +5,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from harness.collector import collector_paused
 from harness.errors import UserError, require, unknown
 from harness.results import rows as build
 from harness.results.columns import FIXED
@@ -28,6 +29,7 @@ def load(
     return read(sources, samples, by, baseline).frame()
 
 
+@collector_paused()  # its walks over the rows so far would make the time grow faster than the points
 def read(
     sources: Sequence[Source], samples: bool = False, by: str | None = None, baseline: Source | None = None
 ) -> Table:
