@@ -12,6 +12,7 @@ from methods.cachegen.codec import Arrays, Codec, ModelCard
 from methods.cachegen.entropy import ABREAST, Layout, empty_floats, read_streams, stream_arrays
 from methods.cachegen.frames import Frame, deflated, require_sound
 from methods.cachegen.ladder import RUNGS_PER_OCTAVE, Ladder
+from methods.cachegen.synthesis import Synthesis, product_dtype
 
 STEPS = {1: 1.3, 2: 0.75, 3: 0.4, 4: 0.2}  # the basis scales a channel's mean variance to 1
 _EXACT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -28,13 +29,9 @@ class Transform(Codec):
         require(basis.model == model, f"the basis is for another model ({basis.model.id}, not {model.id})")
         self.basis_id, self._rotation, self._recent_tokens = basis.id, basis.rotation, recent_tokens
         self._mean, self._opening, self._probe = (each.to(device) for each in (basis.mean, basis.opening, basis.probe))
-        self._dtype = _product_dtype(device)
+        self._dtype = product_dtype(device)
         self._groups = [
-            (
-                group.units,
-                group.analysis.to(device, self._dtype),
-                group.synthesis.to(device, self._dtype).T.contiguous(),
-            )
+            (group.units, group.analysis.to(device, self._dtype), Synthesis.fastest(group.synthesis, device))
             for group in basis.groups
         ]
         self._ladder = Ladder(basis.cdf.to(device))
@@ -112,7 +109,7 @@ class Transform(Codec):
         """Fills [units, tokens, width], which is then still to be rotated."""
         tokens, device = units.shape[1], self.device
         kept, sizes, outliers = frame.array("counts", torch.int32, (len(self._groups), 3)).T.tolist()
-        widths = [len(synthesis) for _, _, synthesis in self._groups]
+        widths = [synthesis.width for _, _, synthesis in self._groups]
         fits = all(0 < count <= width for count, width in zip(kept, widths, strict=True))
         require_sound(fits and min(*sizes, *outliers) >= 0, "its counts are at odds")
         step = frame.array("step", torch.float32, (1,)).to(device)
@@ -134,8 +131,8 @@ class Transform(Codec):
             if len(at):
                 require_sound(0 <= at.min() <= at.max() < components.numel(), "an outlier lies outside it")
                 components.view(-1).index_add_(0, at, excess * steps[at // components.shape[1]])
-            channels = F.linear(components.to(self._dtype), synthesis[:, : components.shape[1]])
-            offset = self._mean[group] + F.linear(mean.to(self._dtype), synthesis).view_as(self._mean[group])
+            channels = synthesis.of_tokens(components, steps)
+            offset = self._mean[group] + synthesis.channels(mean).view_as(self._mean[group])
             units[group].copy_(channels.view(tokens, -1, units.shape[2]).transpose(0, 1)).add_(offset[:, None])
 
     def _layout(self, rungs: torch.Tensor, shifts: torch.Tensor) -> Layout:
@@ -158,12 +155,3 @@ def _token_steps(shifts: torch.Tensor) -> torch.Tensor:
 def _mean_step(tokens: int) -> float:
     """A short chunk's means are coarse, so that they cost it no more than they save."""
     return 4 / tokens**0.5
-
-
-def _product_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 where the hardware multiplies it natively. Its rounding lies far below the finest step."""
-    if device.type == "cuda":
-        native = torch.cuda.get_device_capability(device) >= (8, 0)
-    else:
-        native = torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if native else torch.float32

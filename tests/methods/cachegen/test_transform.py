@@ -14,6 +14,7 @@ from methods.cachegen.codec import ModelCard
 from methods.cachegen.coder import Coder
 from methods.cachegen.rotation import find_rotation
 from methods.cachegen.sensitivity import Sensitivity
+from methods.cachegen.synthesis import IntegerSynthesis
 from tests.methods.cachegen.blocks import joined
 from tests.support.running import SMOLLM2_135M, load_engine, random_prompt
 
@@ -76,10 +77,23 @@ def test_the_last_tokens_of_a_block_are_finer_whatever_its_chunks(engine_for, tr
 def test_a_machine_without_bfloat16_reads_the_same_stream(engine_for, short_text, monkeypatch):
     coders, block = [], engine_for().encode(random_prompt(100))
     for dtype in (torch.float32, torch.bfloat16):
-        monkeypatch.setattr(transform, "_product_dtype", lambda device, dtype=dtype: dtype)
+        monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda dtype=dtype: dtype == torch.bfloat16)
         coders.append(Coder.for_engine(engine_for(), CacheGen("transform", calibration=short_text)))
     data = coders[0].encode(block)
     assert relative_error(coders[0].decode(data), coders[1].decode(data)) < 0.005
+
+
+@pytest.mark.parametrize("kept", [10, 64, 65, 200])
+def test_the_product_in_bytes_errs_far_less_than_rounding_to_a_step(kept):
+    torch.manual_seed(kept)
+    axes, steps = torch.linalg.qr(torch.randn(200, 200)).Q.bfloat16(), torch.rand(30) + 0.5
+    multiples = (torch.randn(30, kept) * 30 / torch.arange(1, kept + 1) ** 0.7).round()
+    multiples[3, -1], multiples[4, -1] = 128, -5000  # more than a byte holds
+    components = multiples * steps[:, None]
+    expected = components.double() @ axes[:kept].double()
+    errors = IntegerSynthesis(axes, torch.device("cpu")).of_tokens(components, steps) - expected
+    allowed = 0.03 * steps + 0.006 * expected.square().mean(dim=1).sqrt()  # the second for bfloat16's own rounding
+    assert (errors.square().mean(dim=1).sqrt() < allowed).all()
 
 
 @pytest.mark.parametrize(

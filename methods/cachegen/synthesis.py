@@ -1,0 +1,56 @@
+"""From a group's components back to its channels: the product that takes most of the transform codec's decoding."""
+
+import torch
+import torch.nn.functional as F
+
+_INT8_MOST = 127
+_LEADING = 64  # components large enough to show the rounding of 8-bit axes
+
+
+def product_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware multiplies it natively. Its rounding lies far below the finest step."""
+    if device.type == "cuda":
+        native = torch.cuda.get_device_capability(device) >= (8, 0)
+    else:
+        native = torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+class Synthesis:
+    def __init__(self, axes: torch.Tensor, device: torch.device) -> None:
+        """`axes` is [components, channels]."""
+        self._axes = axes.to(device, product_dtype(device)).T.contiguous()
+        self.width = len(self._axes)
+
+    @classmethod
+    def fastest(cls, axes: torch.Tensor, device: torch.device) -> "Synthesis":
+        integers = device.type == "cpu" and product_dtype(device) == torch.float32 and torch.cpu._is_vnni_supported()
+        return (IntegerSynthesis if integers else cls)(axes, device)
+
+    def channels(self, components: torch.Tensor) -> torch.Tensor:
+        """Of the leading components, where fewer than all are given."""
+        return F.linear(components.to(self._axes.dtype), self._axes[:, : components.shape[-1]])
+
+    def of_tokens(self, components: torch.Tensor, steps: torch.Tensor) -> torch.Tensor:
+        """As `channels`, given that each token's components are whole multiples of its step."""
+        return self.channels(components)
+
+
+class IntegerSynthesis(Synthesis):
+    """For a processor with VNNI, which multiplies bytes three times as fast as floats. Most components fit in one."""
+
+    def __init__(self, axes: torch.Tensor, device: torch.device) -> None:
+        super().__init__(axes, device)
+        self._scales = axes.float().abs().amax(dim=0).clamp(min=1e-30) / _INT8_MOST
+        self._bytes = (axes[_LEADING:].float() / self._scales).round().to(torch.int8)
+
+    def of_tokens(self, components: torch.Tensor, steps: torch.Tensor) -> torch.Tensor:
+        if components.shape[1] <= _LEADING:
+            return self.channels(components)
+        multiples = (components[:, _LEADING:] / steps[:, None]).round_()
+        too_large = (multiples.amax(dim=1) > _INT8_MOST) | (multiples.amin(dim=1) < -_INT8_MOST)
+        channels = torch._int_mm(multiples.to(torch.int8), self._bytes[: multiples.shape[1]]).float()
+        channels.mul_(self._scales).mul_(steps[:, None])
+        channels += self.channels(components[:, :_LEADING])
+        channels[too_large] = self.channels(components[too_large]).float()
+        return channels
