@@ -4,17 +4,18 @@ sizes:
   small:
     model: smollm2-135m
     max_prompt_tokens: 160
+    interleave: true
     union:
       - zip:
           dataset: [spec_bench, gsm8k]
-          limit: [6, 2]
+          limit: [18, 4]
         max_new_tokens: 40
         union:
           - banditspec.policy: [informed, ucb, exp3]
           - banditspec.policy: fixed
             banditspec.arms: [["lookup:4"], ["suffix:4"]]
       - dataset: gsm8k
-        limit: 8
+        limit: 24
         max_new_tokens: 24
         batch_size: [2, 8]
         union:

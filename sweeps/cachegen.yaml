@@ -5,7 +5,8 @@ sizes:
     model: smollm2-135m
     dataset: longbench
     dataset.task: qasper
-    limit: 2
+    limit: 5
+    interleave: true
     max_prompt_tokens: 640
     max_new_tokens: 12
     # Short, so that decoding overlaps transfer. Tables then cost `released` far more than at the default 1,500.

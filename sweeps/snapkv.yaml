@@ -6,7 +6,8 @@ kl: false
 sizes:
   small:
     model: smollm2-135m
-    limit: 4
+    limit: 8
+    interleave: true
     max_new_tokens: 16
     snapkv.max_capacity_prompt: [64, 256]
     snapkv.window_size: 16
