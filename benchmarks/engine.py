@@ -36,7 +36,7 @@ def run(data: Path) -> Iterator[Comparison]:
         for length, target in cases:
             prompt = Prompter(source, Workload(max_prompt_tokens=length)).request(sample).prompt[-length:]
             name = f"{model_id.split('/')[1]}, {length} tokens"
-            times = against_generate(engine, stock, prompt, rounds=3 if length == _SHORT else 1)
+            times = against_generate(engine, stock, prompt, rounds=5 if length == _SHORT else 3)
             yield from comparisons(name, times, target)
             floor_ms = _bytes_read_per_token(engine, stock, length) / bandwidth * 1e3
             yield Comparison(f"{name}, decode", "ms", times["ours"]["decode"], "the bandwidth floor", floor_ms)
@@ -109,7 +109,11 @@ def _read_bandwidth() -> float:
 
 
 def _bytes_read_per_token(engine: Engine, stock: Any, length: int) -> float:
-    """The weights that a token uses, and its KV. These models tie their embedding to their output layer."""
+    """The weights that a token uses, as the engine holds them, and its KV.
+
+    These models tie their embedding to their output layer, and all their linear layers are held alike.
+    """
     used_share = engine.config.num_experts_per_tok / engine.expert_layers[0].count if engine.expert_layers else 0
-    weights = sum(weight.nbytes * (used_share if weight.dim() == 3 else 1) for weight in stock.parameters())
+    held_share = engine.model.lm_head.packed.itemsize / 4
+    weights = sum(weight.nbytes * (used_share if weight.dim() == 3 else held_share) for weight in stock.parameters())
     return weights + length * engine.layers * engine.kv_heads * (engine.key_size + engine.value_size) * 4

@@ -9,20 +9,12 @@
 #include <utility>
 #include <vector>
 
+#include "vectors.h"
+
 namespace {
 
-#if defined(__AVX512F__)
-constexpr int kLanes = 16;
-#elif defined(__AVX__)
-constexpr int kLanes = 8;
-#else
-constexpr int kLanes = 4;
-#endif
 constexpr int64_t kChunk = 256;
 constexpr int64_t kValueBlock = 32;  // values that stay in the first-level cache while every query reads them
-
-typedef float Vec __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
-typedef int32_t IntVec __attribute__((vector_size(4 * kLanes)));
 
 struct Tensor {  // [heads, tokens, size], with the last dimension contiguous
     const float* data;
@@ -81,17 +73,6 @@ __attribute__((always_inline)) inline Vec products(const Vec* query, const float
     }
 }
 
-// exp(x) for x <= 0, as 2^n times a Taylor series in the remainder.
-inline Vec exp_nonpositive(Vec x) {
-    const Vec bounded = x < -87.0f ? Vec{} - 87.0f : x;
-    const IntVec n = __builtin_convertvector(bounded * 1.44269504f - 0.5f, IntVec);
-    const Vec whole = __builtin_convertvector(n, Vec);
-    const Vec r = bounded - whole * 0.693359375f + whole * 2.12194440e-4f;  // ln 2, in two parts
-    Vec series = Vec{} + 1.0f / 5040;
-    for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * r + term;
-    return x < -87.0f ? Vec{} : series * (Vec)((n + 127) << 23);
-}
-
 template <int kSize>
 void prefetch(const float* entries, int64_t count) {
     for (int64_t at = 0; at < count * kSize; at += 16) __builtin_prefetch(entries + at, 0, 2);
@@ -131,8 +112,8 @@ void attend_chunk(const Call& call, const Task& task, Partial<kSize>* partials) 
             for (int64_t member = 0; member < group; ++member, ++q) {
                 auto query = reinterpret_cast<const Vec*>(
                     call.queries.at(task.head * group + member, feed.first_token + token));
-                *reinterpret_cast<Vec*>(weights + q * kChunk + slot) =
-                    products<kSize, kLanes>(query, keys + slot * kSize, keys + (length - 1) * kSize) * float(call.scale);
+                const Vec logits = products<kSize, kLanes>(query, keys + slot * kSize, keys + (length - 1) * kSize);
+                *reinterpret_cast<Vec*>(weights + q * kChunk + slot) = logits * float(call.scale);
             }
         }
     }

@@ -5,6 +5,7 @@ import torch
 from harness.engine.attention_math import Scoring, add_bias, attend_causally, attend_masked, causal_mask
 from harness.engine.kv import LayerKV, position_entries
 from harness.engine.passes import Pass
+from harness.engine.prefill_kernel import attend_natively
 from harness.engine.seams import LayerView
 
 _QUERY_BLOCK = 256  # bounds a mask's size
@@ -56,8 +57,11 @@ def _attend_held(
     biased = scoring.needs_bias(current.last_position)
     if count == 1 and not biased:
         return attend_masked(queries, keys, values, None, scoring)
-    if count == slots and not biased and scoring.is_plain:
-        return attend_causally(queries, keys, values, scoring.scale)
+    if not biased and scoring.is_plain:
+        if (mixed := attend_natively(queries, keys, values, scoring.scale)) is not None:
+            return mixed
+        if count == slots:
+            return attend_causally(queries, keys, values, scoring.scale)
     blocks = []
     for start in range(0, count, _QUERY_BLOCK):
         block = queries[:, :, start : start + _QUERY_BLOCK]

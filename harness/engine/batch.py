@@ -65,7 +65,7 @@ class Row:
 
     def _decode(self) -> tuple[str, bool]:
         """The output up to any stop text, and whether there was one. Leading whitespace never stops a row."""
-        text = self._tokenizer.decode(self.output, skip_special_tokens=True)
+        text = self._tokenizer.decode(self.output, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         begins = len(text) - len(text.lstrip()) + 1
         stops = [found for stop in self.request.stop if (found := text.find(stop, begins)) >= 0]
         return text[: min(stops, default=None)], bool(stops)

@@ -6,8 +6,10 @@ from itertools import accumulate
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from harness.engine.linear import plain_linear
+from harness.engine.linear_kernel import swiglu
 
 _WEIGHT_NAMES = ("gate_up_proj", "up_proj", "down_proj", "gate_up_proj_bias", "up_proj_bias", "down_proj_bias")
 
@@ -26,6 +28,16 @@ class ExpertLayer:
 
     def weights(self, expert: int) -> dict[str, torch.Tensor]:
         return {name: getattr(self.module, name)[expert] for name in self.weight_names}
+
+    def is_swiglu(self) -> bool:
+        """Whether an expert is seen to be down(silu(gate) * up) and no more: families differ, whatever they declare."""
+        module = self.module
+        plain = self.weight_names == ("gate_up_proj", "down_proj") and not module.is_transposed
+        if not plain or getattr(module, "has_post_expert_norm", False) or module.down_proj.is_cuda:
+            return False
+        both = 100 * torch.randn(2, 2 * module.down_proj.shape[2], generator=torch.Generator().manual_seed(0)) ** 5
+        gate, up = both.chunk(2, dim=-1)
+        return torch.allclose(module._apply_gate(both).cpu(), F.silu(gate) * up)
 
 
 def expert_layers(model: torch.nn.Module) -> list[ExpertLayer]:
@@ -58,8 +70,12 @@ class Routing:
 
     def run(self, expert: int, weights: Mapping[str, torch.Tensor]) -> None:
         """`weights` is as `ExpertLayer.weights` gives. On a GPU the work is only queued when this returns."""
-        module = self._module
         states = self.hidden if self._spans is None else self.hidden.index_select(0, self._tokens[self._spans[expert]])
+        output = swiglu(states, weights["gate_up_proj"], weights["down_proj"]) if self._module.harness_swiglu else None
+        self._outputs[expert] = self._step_by_step(expert, states, weights) if output is None else output
+
+    def _step_by_step(self, expert: int, states: torch.Tensor, weights: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        module = self._module
         if module.has_gate:
             states = module._apply_gate(self._project(states, weights, "gate_up_proj"))
         else:
@@ -67,7 +83,7 @@ class Routing:
         states = self._project(states, weights, "down_proj")
         if getattr(module, "has_post_expert_norm", False):
             states = module._apply_post_expert_norm(states, self.choices.new_full((len(states),), expert))
-        self._outputs[expert] = states
+        return states
 
     def mixed(self) -> torch.Tensor:
         if self._spans is None:

@@ -1,8 +1,9 @@
-"""Linear layers through oneDNN on a CPU: with prepacked weights, a few rows cost little more than one."""
+"""Linear layers on a CPU, through our kernels or else oneDNN. Prepacked, a few rows cost little more than one."""
 
 import os
 from bisect import bisect_left
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary
@@ -10,11 +11,12 @@ from weakref import WeakValueDictionary
 import torch
 import torch.nn.functional as F
 
-from harness.engine.linear_kernel import LinearKernel, unpacked_product
+from harness.engine.linear_kernel import PanelWeights, unpacked_product
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 _TYPICAL_ROWS = 4
 _KEPT_SHAPES = 160
+_TILE_TOKENS = 384
 _COMMON_ROWS = (1, 2, 3, 4, 6, *range(8, 32, 4), *range(32, 64, 8), *range(64, 128, 16), *range(128, 257, 32))
 _SIBLING_NAMES = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 _ROUTER_NAMES = {"gate", "router"}  # models read these layers' weights directly
@@ -58,6 +60,19 @@ def plain_linear(states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor 
     return _onednn_linear(F.pad(states, (0, 0, 0, padding)), weight, bias)[:rows]
 
 
+class _OnednnWeights:
+    itemsize = 4
+
+    def __init__(self, weight: torch.Tensor) -> None:
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+
+    def unpacked(self) -> torch.Tensor:
+        return self._packed.to_dense()
+
+    def product(self, states: torch.Tensor) -> torch.Tensor:
+        return _onednn_linear(states, self._packed, None)
+
+
 class PackedLinear(torch.nn.Module):
     """Stands in for one Linear, or for several side by side. No gradient flows through it."""
 
@@ -67,23 +82,21 @@ class PackedLinear(torch.nn.Module):
         self.widths = [linear.out_features for linear in linears]
         self.in_features, self.out_features = linears[0].in_features, sum(self.widths)
         weight = torch.cat([linear.weight for linear in linears]) if len(linears) > 1 else linears[0].weight
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS)
+        self.packed = PanelWeights.suiting(weight.detach()) or _OnednnWeights(weight.detach())
         self.bias = None if linears[0].bias is None else torch.cat([linear.bias.detach() for linear in linears])
-        self.kernel = LinearKernel.suiting(self.packed, weight.detach())
         self._number = next(_numbers)
         _packed_linears[self._number] = self
 
     @property
     def weight(self) -> torch.Tensor:
         """An unpacked copy."""
-        return self.packed.to_dense()
+        return self.packed.unpacked()
 
     def forward(self, states: torch.Tensor) -> torch.Tensor:
         if torch.compiler.is_compiling():
             return _opaque_linear(states, self._number, self.out_features)
-        if self.kernel and self.kernel.covers(states):
-            return self.kernel(states) if self.bias is None else self.kernel(states).add_(self.bias)
-        return _onednn_linear(states, self.packed, self.bias)
+        product = self.packed.product(states)
+        return product if self.bias is None else product.add_(self.bias)
 
 
 # The compiler cannot trace a packed tensor, so it sees an operator that finds the layer by number.
@@ -147,6 +160,15 @@ def prepack_linears(model: torch.nn.Module) -> None:
                     setattr(parent, name, SiblingLinear(siblings, index))
         for name, linear in linears.items():
             setattr(parent, name, PackedLinear(linear))
+        if isinstance(getattr(parent, "gate_proj", None), SiblingLinear) and type(parent).__name__.endswith("MLP"):
+            parent.forward = partial(_in_tiles, parent.forward)
+
+
+def _in_tiles(forward: Callable, states: torch.Tensor, *others: Any, **options: Any) -> Any:
+    """An MLP treats each token alone, and a tile's wide activations stay in the processor's cache."""
+    if torch.compiler.is_compiling() or states.shape[-2] <= _TILE_TOKENS or others or options:
+        return forward(states, *others, **options)
+    return torch.cat([forward(tile) for tile in states.split(_TILE_TOKENS, dim=-2)], dim=-2)
 
 
 def _can_prepack(name: str, module: torch.nn.Module) -> bool:

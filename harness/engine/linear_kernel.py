@@ -1,35 +1,26 @@
-"""Binds the kernels that multiply a few rows: by oneDNN's packed weights in place, and by weights as they are."""
+"""Binds the float32 linear kernels for x86: one for weights that it packs, and one for weights as they are."""
 
 import ctypes
 from collections.abc import Callable
-from functools import cache
 
 import torch
+import torch.nn.functional as F
 
-from harness.errors import UserError
-from harness.native import load_library
+from harness.engine import x86
 
-_MOST_ROWS, _MOST_UNPACKED_ROWS = 16, 64  # past these, oneDNN is as fast
 _PANEL = 64
+_MOST_UNPACKED_ROWS = 64  # past this, oneDNN is as fast
 
 
-@cache
-def _function(source: str, sizes: int) -> Callable | None:
-    if torch.backends.cpu.get_cpu_capability() != "AVX512":
-        return None
-    try:
-        function = load_library(source).linear
-    except UserError:
-        return None
-    function.argtypes, function.restype = [ctypes.c_void_p] * 3 + [ctypes.c_int64] * sizes, None
-    return function
+def _function(source: str, name: str, tensors: int = 3) -> Callable | None:
+    return x86.kernel(source, name, (ctypes.c_void_p,) * tensors + (ctypes.c_int64,) * 4)
 
 
 def unpacked_product(states: torch.Tensor, weight: torch.Tensor) -> torch.Tensor | None:
     """[rows, inputs] by [outputs, inputs], in float32 on the CPU. None where the kernel does not suit."""
     (rows, inputs), outputs = states.shape, weight.shape[0]
     fits = rows <= _MOST_UNPACKED_ROWS and inputs == weight.shape[1] and not (inputs % 16 or outputs % 4)
-    function = _function("unpacked_linear.cpp", 4)
+    function = _function("unpacked_linear.cpp", "linear")
     if not (function and fits and states.dtype == torch.float32 and weight.is_contiguous()):
         return None
     states, output = states.contiguous(), states.new_empty(rows, outputs)
@@ -37,35 +28,57 @@ def unpacked_product(states: torch.Tensor, weight: torch.Tensor) -> torch.Tensor
     return output
 
 
-class LinearKernel:
-    def __init__(self, function: Callable, packed: torch.Tensor, held_inputs: int) -> None:
-        self._function, self._packed, self._held_inputs = function, packed, held_inputs
-        self._address = torch.ops.mkldnn.data_ptr(packed)
-        self._outputs, self._inputs = packed.shape
+def swiglu(states: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor) -> torch.Tensor | None:
+    """A whole expert in one call, which spares decoding five of torch's. None where the kernel does not suit."""
+    (rows, size), width = states.shape, down.shape[1]
+    shaped = gate_up.shape == (2 * width, size) and down.shape[0] == size and not (size % 16 or width % 16)
+    plain = all(
+        each.is_cpu and each.dtype == torch.float32 and each.is_contiguous() for each in (states, gate_up, down)
+    )
+    function = plain and shaped and rows <= _MOST_UNPACKED_ROWS and _function("unpacked_linear.cpp", "swiglu", 4)
+    if not function:
+        return None
+    output = torch.empty_like(states)
+    addresses = states.data_ptr(), gate_up.data_ptr(), down.data_ptr(), output.data_ptr()
+    function(*addresses, rows, size, width, torch.get_num_threads())
+    return output
+
+
+class PanelWeights:
+    """Float32 weights in the kernel's layout, in 16 bits if that loses nothing, as where the checkpoint had 16."""
+
+    def __init__(self, function: Callable, weight: torch.Tensor) -> None:
+        self._function = function
+        self._outputs, self._inputs = weight.shape
+        padded = F.pad(weight, (0, 0, 0, -self._outputs % _PANEL))
+        self._panels = padded.view(-1, _PANEL, self._inputs).transpose(1, 2).contiguous()
+        self._address, self.itemsize = self._panels.data_ptr(), weight.itemsize
 
     @classmethod
-    def suiting(cls, packed: torch.Tensor, weight: torch.Tensor) -> "LinearKernel | None":
-        """oneDNN chooses the layout and does not promise one, so the kernel must be seen to give the right product."""
-        outputs, inputs = weight.shape
-        held_inputs, spare = divmod(torch.ops.mkldnn._nbytes(packed), 4 * _PANEL * -(-outputs // _PANEL))
-        if (function := _function("packed_linear.cpp", 5)) is None or spare or held_inputs < inputs:
+    def suiting(cls, weight: torch.Tensor) -> "PanelWeights | None":
+        if not _function("packed_linear.cpp", "linear_float32"):
             return None
-        kernel = cls(function, packed, held_inputs)
-        states = torch.randn(1, inputs, generator=torch.Generator().manual_seed(0))
-        expected = torch.nn.functional.linear(states, weight)
-        return (
-            kernel
-            if torch.allclose(kernel(states), expected, rtol=0, atol=1e-4 * float(expected.abs().max()))
-            else None
-        )
+        narrowed = (weight.to(dtype) for dtype in (torch.bfloat16, torch.float16))
+        held = next((each for each in narrowed if _is_exact(each, weight)), weight)
+        function = _function("packed_linear.cpp", f"linear_{str(held.dtype).removeprefix('torch.')}")
+        assert function
+        return cls(function, held)
 
-    def covers(self, states: torch.Tensor) -> bool:
-        fits = states.shape[-1] == self._inputs and 0 < states.numel() <= _MOST_ROWS * self._inputs
-        return fits and states.dtype == torch.float32 and states.is_cpu
+    def unpacked(self) -> torch.Tensor:
+        return self._panels.transpose(1, 2).reshape(-1, self._inputs)[: self._outputs].float()
 
-    def __call__(self, states: torch.Tensor) -> torch.Tensor:
-        states = states.contiguous()
-        output = states.new_empty(*states.shape[:-1], self._outputs)
-        sizes = states.numel() // self._inputs, self._inputs, self._held_inputs, self._outputs
-        self._function(states.data_ptr(), self._address, output.data_ptr(), *sizes, torch.get_num_threads())
+    def product(self, states: torch.Tensor) -> torch.Tensor:
+        *leading, inputs = states.shape
+        if inputs != self._inputs or states.dtype != torch.float32 or not states.is_cpu:
+            raise RuntimeError(f"expected rows of {self._inputs} float32 values on the CPU")
+        states, output = states.contiguous(), states.new_empty(*leading, self._outputs)
+        sizes = states.numel() // inputs, inputs, self._outputs, torch.get_num_threads()
+        self._function(states.data_ptr(), self._address, output.data_ptr(), *sizes)
         return output
+
+
+def _is_exact(narrowed: torch.Tensor, weight: torch.Tensor) -> bool:
+    """In slices, so that a large layer is not held in float32 twice."""
+    return all(
+        ours.float().equal(theirs) for ours, theirs in zip(narrowed.split(1024), weight.split(1024), strict=True)
+    )

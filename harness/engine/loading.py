@@ -116,7 +116,9 @@ class ModelSource:
             return torch.full(tuple(shape), float(name.endswith("weight")), dtype=self.dtype)
         generator = torch.Generator().manual_seed(derived_seed(name))
         spread = getattr(self.config, "initializer_range", None) or 0.02
-        return torch.empty(tuple(shape)).normal_(std=spread, generator=generator).to(self.dtype)
+        # Rounded as the checkpoint's are, since the CPU keeps such weights in fewer bytes.
+        stored = getattr(self.config, "dtype", None) or torch.float32
+        return torch.empty(tuple(shape)).normal_(std=spread, generator=generator).to(stored).to(self.dtype)
 
     @cached_property
     def _weights_revision(self) -> str | None:

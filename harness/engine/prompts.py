@@ -112,7 +112,8 @@ class Prompter:
         if len(tokens) <= limit:
             return text
         halves = tokens[: limit // 2], tokens[len(tokens) - limit // 2 :]
-        return "".join(self._tokenizer.decode(half, skip_special_tokens=True) for half in halves)
+        plainly = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        return "".join(self._tokenizer.decode(half, **plainly) for half in halves)
 
     def _wrap(self, sample: Sample, text: str) -> str:
         if sample.chat:

@@ -34,6 +34,7 @@ def connect(model: PreTrainedModel, attend: Attend, mix_experts: MixExperts) -> 
             module.harness_window = layer_windows[module.layer_idx]
     for index, layer in enumerate(expert_layers(model)):
         layer.module.harness_mix = partial(mix_experts, index)
+        layer.module.harness_swiglu = layer.is_swiglu()
     config._attn_implementation = _NAME
     config._experts_implementation = _NAME
     return {}

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from harness.data.base import Sample
-from harness.engine import Feed, Prompter, Request, generate
+from harness.engine import Feed, Prompter, Request, generate, x86
 from harness.point import Workload
 from tests.support.running import GRANITE, SMOLLM2_135M, load_engine, random_prompt, stock_model, stock_tokens
 from tests.support.tiny import END, FAMILIES
@@ -10,9 +10,18 @@ from tests.support.tiny import END, FAMILIES
 ENDS = frozenset({END})
 
 
+@pytest.fixture(params=["native", "torch"])
+def engine(request, family, tiny_model, engine_for, monkeypatch):
+    """Also without the kernels for x86, which leaves the attention that a GPU runs."""
+    if request.param == "native":
+        return engine_for(family)
+    monkeypatch.setattr(x86, "kernel", lambda *_: None)
+    return load_engine(tiny_model(family))
+
+
 @pytest.mark.parametrize("family", FAMILIES)
-def test_tokens_equal_generate_alone_in_a_ragged_batch_and_in_chunks(family, tiny_model, engine_for):
-    engine, stock = engine_for(family), stock_model(tiny_model(family))
+def test_tokens_equal_generate_alone_in_a_ragged_batch_and_in_chunks(family, tiny_model, engine):
+    stock = stock_model(tiny_model(family))
     shapes = [(1, 6), (9, 30), (40, 12), (20, 1), (600, 8)]
     requests = [Request(random_prompt(n, seed=n), new, end_ids=ENDS) for n, new in shapes]
     expected = [stock_tokens(stock, request.prompt, request.max_new_tokens) for request in requests]
@@ -26,8 +35,8 @@ def test_tokens_equal_generate_alone_in_a_ragged_batch_and_in_chunks(family, tin
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_logits_equal_the_stock_forward(family, tiny_model, engine_for):
-    engine, prompt = engine_for(family), random_prompt(50)
+def test_logits_equal_the_stock_forward(family, tiny_model, engine):
+    prompt = random_prompt(50)
     with torch.no_grad():
         expected = stock_model(tiny_model(family))(torch.tensor([prompt])).logits[0]
     store = engine.new_store([0, 0])

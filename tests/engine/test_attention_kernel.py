@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 from harness.engine import Feed, KVBlock, KVStore, Pass, Request, generate
 from harness.engine.attention_kernel import AttentionKernel
-from tests.support.running import load_engine, random_prompt, stock_model, stock_tokens
+from harness.engine.prefill_kernel import attend_natively
+from tests.support.running import load_engine, needs_x86, random_prompt, stock_model, stock_tokens
 
 HELD = st.one_of(st.integers(0, 40), st.integers(225, 290), st.integers(500, 530))
 
@@ -43,6 +44,25 @@ def test_the_kernel_computes_attention_as_defined(rows, heads, size, scale):
     mixed = AttentionKernel(size).attend(current, store.layers[0], queries, entries, scale)
     torch.testing.assert_close(mixed[0], torch.cat(expected, dim=1), atol=2e-5 * max(scale, 0.125) * 4, rtol=1e-5)
     torch.testing.assert_close([store.layers[0].read(feed.row) for feed in feeds], whole, atol=0, rtol=0)
+
+
+@needs_x86
+@settings(max_examples=60)
+@given(
+    held=HELD,
+    count=st.one_of(st.integers(1, 70), st.integers(120, 270)),
+    heads=st.sampled_from([(1, 1), (6, 2), (4, 4)]),
+    sizes=st.tuples(st.integers(1, 70), st.integers(1, 70)),
+    scale=st.sampled_from([0.125, 8.0]),
+)
+def test_prefill_computes_attention_as_defined_however_the_prompt_is_cut(held, count, heads, sizes, scale):
+    torch.manual_seed(0)
+    queries = torch.randn(1, held + count, heads[0], sizes[0]).transpose(1, 2)
+    keys, values = (torch.randn(1, heads[1], held + count + 5, size)[:, :, 5:] for size in sizes)
+    mixed = attend_natively(queries[:, :, held:], keys, values, scale)
+    expected = by_definition(queries[0, :, held:], keys[0], values[0], scale)
+    torch.testing.assert_close(mixed[0], expected, atol=8e-5 * scale, rtol=1e-5)
+    assert mixed.equal(attend_natively(queries, keys, values, scale)[:, :, held:])
 
 
 @pytest.mark.parametrize("compiler", ["c++", "no-such-compiler"])

@@ -13,6 +13,7 @@ from harness.native import compiler, load_library
 from harness.paths import shipped
 from methods.cachegen import launch
 from tests.methods.cachegen.blocks import decoded_symbols, random_symbols
+from tests.support.running import needs_x86
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux builds of the tools")
 
@@ -81,7 +82,7 @@ def test_the_cuda_entry_points_write_the_hosts_bytes(tmp_path, monkeypatch):
         assert decoded_symbols(layout, data, lengths).equal(symbols)
 
 
-@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs AVX2")
+@needs_x86
 @pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx2"])
 def test_narrower_vectors_decode_alike(monkeypatch, flag):
     layout, symbols = random_symbols((2, 30, 160), 16, 64)

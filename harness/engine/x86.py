@@ -1,0 +1,23 @@
+"""Loads the float32 kernels that need AVX2 or AVX-512. Without them, torch does their work."""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+from harness.errors import UserError
+from harness.native import load_library
+
+
+@cache
+def kernel(source: str, name: str, argument_types: tuple[type, ...]) -> Callable | None:
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return None
+    try:
+        function = getattr(load_library(source), name)
+    except UserError as error:
+        print(f"note: running more slowly without kernels/{source}: {error}", file=sys.stderr)
+        return None
+    function.argtypes, function.restype = argument_types, None
+    return function
