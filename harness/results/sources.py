@@ -1,5 +1,6 @@
 """From results folders and saved tables to one table."""
 
+import json
 from collections.abc import Iterable, Sequence
 from os import PathLike
 from pathlib import Path
@@ -69,12 +70,18 @@ def tabulate(runs: list[Run], baselines: list[Run], samples: bool = False, by: s
     settings = dict.fromkeys(name for run in runs for name in build.settings(run))
     whole = by in settings or (by in FIXED and by not in build.GROUPING_FIELDS)
     require(not whole, f"cannot split by {by}: choose from {', '.join(build.GROUPING_FIELDS)} or a method's figure")
-    blocks = [block for pair in pairs(runs, baselines) for block in _blocks(pair, samples, by)]
-    table = Table.of(blocks, settings, samples, [by] if by else [])
+    blocks = (block for pair in pairs(runs, baselines) for block in _blocks(pair, samples, by))
+    table = Table.of(list(blocks) if samples else _gathered_as_text(blocks), settings, samples, [by] if by else [])
     if by and not table.distinct(by):
         require(by not in build.GROUPING_FIELDS, f"no sample has a value for {by}")
         raise unknown("field of a sample", by, [*build.GROUPING_FIELDS, *filter(table.distinct, table.figures)])
     return table
+
+
+def _gathered_as_text(blocks: Iterable[Block]) -> list[Block]:
+    """Cells kept as objects would pin pieces of the memory that each log was read into, and slow every later one."""
+    rows = ",".join(json.dumps(block.shared) for block in blocks)
+    return list(map(Block, json.loads(f"[{rows}]")))
 
 
 def _blocks(pair: Pair, samples: bool, by: str | None) -> list[Block]:

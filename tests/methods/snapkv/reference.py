@@ -29,8 +29,8 @@ def chosen_entries(weights, knobs, layer, kv_heads):
 @torch.no_grad()
 def masked_decoding(stock, prompt, cut, knobs, new_tokens):
     """Greedy tokens and their logits over a full cache, each head masking what it would have dropped at `cut`."""
-    cache = DynamicCache()
-    output = stock(torch.tensor([prompt[:cut]]), past_key_values=cache, output_attentions=True)
+    cache = DynamicCache()  # passed by position: its keyword differs between versions of transformers
+    output = stock(torch.tensor([prompt[:cut]]), None, None, cache, output_attentions=True)
 
     def hide(kept):
         dropped = torch.full((len(kept), 1, cut), -torch.inf).scatter_(2, torch.tensor(kept)[:, None], 0.0)
@@ -51,7 +51,7 @@ def masked_decoding(stock, prompt, cut, knobs, new_tokens):
     tokens, logits, pending = [], [], prompt[cut:]
     for _ in range(new_tokens):
         if pending:
-            output = stock(torch.tensor([pending]), past_key_values=cache)
+            output = stock(torch.tensor([pending]), None, None, cache)
         logits.append(output.logits[0, -1])
         pending = [int(logits[-1].argmax())]
         tokens += pending
