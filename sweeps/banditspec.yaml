@@ -4,18 +4,17 @@ sizes:
   small:
     model: smollm2-135m
     max_prompt_tokens: 160
-    interleave: true
     union:
       - zip:
           dataset: [spec_bench, gsm8k]
-          limit: [18, 4]
+          limit: [6, 2]
         max_new_tokens: 40
         union:
           - banditspec.policy: [informed, ucb, exp3]
           - banditspec.policy: fixed
             banditspec.arms: [["lookup:4"], ["suffix:4"]]
       - dataset: gsm8k
-        limit: 24
+        limit: 8
         max_new_tokens: 24
         batch_size: [2, 8]
         union:

@@ -5,8 +5,7 @@ sizes:
     model: smollm2-135m
     dataset: longbench
     dataset.task: qasper
-    limit: 5
-    interleave: true
+    limit: 2
     max_prompt_tokens: 640
     max_new_tokens: 12
     # Short, so that decoding overlaps transfer. Tables then cost `released` far more than at the default 1,500.

@@ -6,8 +6,7 @@ kl: false
 sizes:
   small:
     model: smollm2-135m
-    limit: 8
-    interleave: true
+    limit: 4
     max_new_tokens: 16
     snapkv.max_capacity_prompt: [64, 256]
     snapkv.window_size: 16

@@ -38,7 +38,9 @@ def ratio(tops: np.ndarray, bottoms: np.ndarray, clusters: np.ndarray | None = N
     if count < 2 or np.count_nonzero(sums[1]) < count / 2:
         return Estimate(value)
     # Drawing what is left after the estimate keeps single precision from blurring it.
-    residuals, weights = np.stack([sums[0] - value * sums[1], sums[1]], dtype=np.float32) @ _draw_counts(count)
+    parts = sums[0] - value * sums[1], sums[1]
+    # One vector at a time: a product of matrices would repack the counts, and wake threads, at every call.
+    residuals, weights = (part.astype(np.float32) @ _draw_counts(count) for part in parts)
     shifts = np.divide(residuals, weights, out=np.zeros_like(weights), where=weights != 0)
     shifts.sort()
     low, high = value + min(float(shifts[_TAIL]), 0), value + max(float(shifts[-1 - _TAIL]), 0)
