@@ -57,11 +57,12 @@ def _threads(point: Point) -> list[str]:
 
 
 @cache
-def _processor() -> str:
-    info = Path("/proc/cpuinfo")
+def _processor(info: Path = Path("/proc/cpuinfo")) -> str:
+    """With its family and model, as a virtual machine gives several generations one name."""
     lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.machine())
+    facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    name = facts.get("model name", platform.machine())
+    return f"{name} ({facts['cpu family']}/{facts.get('model')})" if "cpu family" in facts else name
 
 
 @cache
