@@ -5,12 +5,14 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
 _DYING_S = 2.0
+_SLURM_KILL_S = 60.0  # twice the default of KillWait, between Slurm's SIGTERM and its SIGKILL
 
 
 class WorkerProcess:
@@ -60,6 +62,10 @@ class WorkerProcess:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_DYING_S)
         code = self._process.returncode
+        if code == -signal.SIGTERM and "SLURM_JOB_ID" in os.environ:
+            # Slurm is ending the job, and submitit ignores the signal. A job that returned would pass for finished,
+            # and its launcher would not wait for the requeued one.
+            time.sleep(_SLURM_KILL_S)
         if code is None or code >= 0:
             return f"the worker exited with code {code}"
         hint = ", as happens when memory runs out" if -code == signal.SIGKILL else ""
