@@ -49,4 +49,6 @@ def run(data: Path) -> Iterator[Comparison]:
     yield Comparison("largest error of the modelled decode time", "", max(decode_errors), target=0.2)
     yield Comparison("mean error of the modelled decode time", "", fmean(decode_errors))
     yield Comparison("largest error of the modelled prefill time", "", max(prefill_errors))
-    yield Comparison("least slowing of modelled decode by halving the link", "x", slowing, None, None, True, 1)
+    yield Comparison(
+        "least slowing of modelled decode by halving the link", "x", slowing, higher_is_better=True, target=1
+    )

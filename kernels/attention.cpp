@@ -9,18 +9,13 @@
 #include <utility>
 #include <vector>
 
+#include "tensor.h"
 #include "vectors.h"
 
 namespace {
 
 constexpr int64_t kChunk = 256;
 constexpr int64_t kValueBlock = 32;  // values that stay in the first-level cache while every query reads them
-
-struct Tensor {  // [heads, tokens, size], with the last dimension contiguous
-    const float* data;
-    int64_t head_stride, token_stride;
-    const float* at(int64_t head, int64_t token) const { return data + head * head_stride + token * token_stride; }
-};
 
 struct Feed {
     int64_t row, first_token, count, held;

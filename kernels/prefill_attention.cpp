@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "tensor.h"
 #include "x86.h"
 
 namespace {
@@ -15,12 +16,6 @@ constexpr int kRows = 6, kWidth = kSums / kRows;
 constexpr int64_t kTileQueries = kWidth * kLanes;
 constexpr int64_t kTaskQueries = 128;  // these share each block of keys while it is in the first-level cache
 constexpr int64_t kKeyBlock = 8 * kRows;
-
-struct Tensor {  // [heads, tokens, size], with the last dimension contiguous
-    float* data;
-    int64_t head_stride, token_stride;
-    float* at(int64_t head, int64_t token) const { return data + head * head_stride + token * token_stride; }
-};
 
 struct Call {
     Tensor queries, keys, values, output;

@@ -2,10 +2,10 @@
 
 import torch
 
+from harness.engine.attention_kernel import attend_natively
 from harness.engine.attention_math import Scoring, add_bias, attend_causally, attend_masked, causal_mask
 from harness.engine.kv import LayerKV, position_entries
 from harness.engine.passes import Pass
-from harness.engine.prefill_kernel import attend_natively
 from harness.engine.seams import LayerView
 
 _QUERY_BLOCK = 256  # bounds a mask's size

@@ -1,4 +1,4 @@
-"""Binds kernels/attention.cpp: decoding's attention on a CPU, for all rows in one call."""
+"""Binds the CPU's attention kernels: decoding's, for all rows in one call, and prefill's, for one row."""
 
 import ctypes
 import struct
@@ -7,13 +7,14 @@ from array import array
 
 import torch
 
+from harness.engine import x86
 from harness.engine.kv import LayerKV
 from harness.engine.passes import Pass
 from harness.errors import UserError
 from harness.native import load_library
 
 _MOST_TOKENS = 32  # past this, torch's matrix products win
-_CALL = struct.Struct("19qd")  # the kernel's struct Call
+_CALL = struct.Struct("19qd")  # either kernel's struct Call
 
 
 class AttentionKernel:
@@ -48,14 +49,12 @@ class AttentionKernel:
             held, count = layer.lengths[feed.row], span.stop - span.start
             feeds.extend((feed.row, span.start, count, held))
             slots = max(slots, held + count)
-        inputs = [
-            part if part.stride(3) == 1 else part.contiguous() for part in (queries, *layer.make_room(entries, slots))
-        ]
+        inputs = _with_contiguous_vectors(queries, *layer.make_room(entries, slots))
         keys, values = layer.buffers
         output = queries.new_empty(1, queries.shape[2], queries.shape[1], self._size)
         self._function(
             _CALL.pack(
-                *(field for part in inputs for field in (part.data_ptr(), part.stride(1), part.stride(2))),
+                *_tensor_fields(*inputs),
                 *(keys.data_ptr(), values.data_ptr(), output.data_ptr(), feeds.buffer_info()[0], len(current.feeds)),
                 *(queries.shape[1], keys.shape[1], keys.shape[2], self._size, torch.get_num_threads(), scale),
             )
@@ -63,3 +62,29 @@ class AttentionKernel:
         for feed in current.feeds:
             layer.lengths[feed.row] += len(feed.tokens)
         return output.transpose(1, 2)
+
+
+def attend_natively(
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float
+) -> torch.Tensor | None:
+    """[1, heads, tokens, size], where the queries belong to the last keys. None where the kernel does not suit."""
+    suits = all(part.is_cpu and part.dtype == torch.float32 for part in (queries, keys, values))
+    function = suits and x86.kernel("prefill_attention.cpp", "attend", (ctypes.c_char_p,))
+    if not function:
+        return None
+    _, heads, count, key_size = queries.shape
+    _, kv_heads, slots, value_size = values.shape
+    output = queries.new_empty(1, count, heads, value_size).transpose(1, 2)
+    parts = _with_contiguous_vectors(queries, keys, values)
+    layouts = _tensor_fields(*parts, output)
+    function(_CALL.pack(*layouts, heads, kv_heads, count, slots, key_size, value_size, torch.get_num_threads(), scale))
+    return output
+
+
+def _with_contiguous_vectors(*parts: torch.Tensor) -> list[torch.Tensor]:
+    return [part if part.stride(3) == 1 else part.contiguous() for part in parts]
+
+
+def _tensor_fields(*parts: torch.Tensor) -> list[int]:
+    """Each one's struct Tensor. The caller keeps the tensors alive."""
+    return [field for part in parts for field in (part.data_ptr(), part.stride(1), part.stride(2))]

@@ -4,8 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.engine import Feed, KVBlock, KVStore, Pass, Request, generate
-from harness.engine.attention_kernel import AttentionKernel
-from harness.engine.prefill_kernel import attend_natively
+from harness.engine.attention_kernel import AttentionKernel, attend_natively
 from tests.support.running import load_engine, needs_x86, random_prompt, stock_model, stock_tokens
 
 HELD = st.one_of(st.integers(0, 40), st.integers(225, 290), st.integers(500, 530))
