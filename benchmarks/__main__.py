@@ -5,7 +5,7 @@ import importlib
 import sys
 from pathlib import Path
 
-from harness.errors import UserError, require, require_choice
+from harness.core.errors import UserError, require, require_choice
 
 _HERE = Path(__file__).resolve().parent
 

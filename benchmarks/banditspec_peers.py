@@ -13,9 +13,9 @@ import torch
 from benchmarks.comparison import Comparison
 from benchmarks.speculation import load_target, requests_of
 from harness.engine import Engine, ModelSource, Request, Runtime, generate
-from harness.models import ModelConfig
+from harness.core.models import ModelConfig
 from methods.banditspec import BanditSpec
-from methods.banditspec.assembly import assemble
+from methods.banditspec.runtime.assembly import assemble
 
 _DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _NEW_TOKENS = 32

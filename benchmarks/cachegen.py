@@ -9,7 +9,7 @@ import torch
 from benchmarks.comparison import Comparison
 from harness.data.rows import read_rows
 from harness.engine import Device, Engine, Feed, KVBlock, ModelSource
-from harness.models import ModelConfig
+from harness.core.models import ModelConfig
 from methods.cachegen import CacheGen
 from methods.cachegen.coder import Coder
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from benchmarks.comparison import Comparison, alternate
-from harness.data.base import Sample
+from harness.core.dataset import Sample
 from harness.data.rows import read_rows
 from harness.engine import Device, Engine, ModelSource, Prompter, Request, generate
-from harness.models import ModelConfig
-from harness.point import Workload
+from harness.core.models import ModelConfig
+from harness.core.workload import Workload
 
 _SHORT, _LONG = 128, 4096
 _NEW_TOKENS = 24

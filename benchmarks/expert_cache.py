@@ -8,10 +8,10 @@ from statistics import fmean
 
 from benchmarks.comparison import Comparison
 from harness.engine import Request, Row, generate
-from harness.job import Job, ModelShelf
+from harness.runner.job import Job, ModelShelf
 from harness.plan import plan_points
 from methods.expert_cache import ExpertCache
-from methods.expert_cache.runtime import CacheRuntime
+from methods.expert_cache.runtime.cache import CacheRuntime
 
 LRU = ExpertCache(cache_rate=0.375, num_predict_expert_per_layer=0)
 FULL = ExpertCache(cache_rate=0.375)

@@ -9,8 +9,8 @@ from statistics import fmean
 
 from benchmarks.comparison import Comparison
 from benchmarks.expert_cache import FULL, LRU, decode_ms, granite_job, live_rows
-from methods.expert_cache.recording import record_trace
-from methods.expert_cache.replay import replay
+from methods.expert_cache.replay.recording import record_trace
+from methods.expert_cache.replay.simulation import replay
 
 _RATES = (0.25, 0.5)
 _LINKS = _FAST, _SLOW = 24.0, 12.0

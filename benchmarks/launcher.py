@@ -10,7 +10,7 @@ from statistics import mean, median
 from tempfile import TemporaryDirectory
 
 from benchmarks.comparison import Comparison
-from harness.results.folder import point_folders
+from harness.store.reading import point_folders
 
 BASELINE_RUNS = ("model=smollm2-135m", "method=none", "ignore_eos=true")
 _SHORT_RUNS = (*BASELINE_RUNS, "limit=1", "max_new_tokens=16", "seed=range(12)")
@@ -21,9 +21,9 @@ _THOUSAND_POINTS = ("cache_rate=range(0.505,1,0.005)", "seed=range(10)", "dry_ru
 _ONE_POINT = """
 import sys
 from pathlib import Path
-from harness.job import Job, ModelShelf
+from harness.runner.job import Job, ModelShelf
 from harness.plan.points import restore_point
-from harness.results.folder import PointFolder
+from harness.store.reading import PointFolder
 folder = PointFolder(Path(sys.argv[1]))
 planned = folder.point()
 assert list(Job(restore_point(planned.point, planned.config), ModelShelf(), folder.path).records())

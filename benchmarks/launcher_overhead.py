@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.comparison import Comparison
 from benchmarks.launcher import BASELINE_RUNS, sweep_seconds
-from harness.results.folder import point_folders
+from harness.store.reading import point_folders
 
 _SWEEP = (*BASELINE_RUNS, "limit=8", "max_new_tokens=64", "seed=range(12)")
 

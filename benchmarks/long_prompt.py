@@ -5,8 +5,8 @@ from pathlib import Path
 
 from harness.data.rows import read_rows
 from harness.engine import Request, Row, Runtime, generate
-from harness.job import Job, ModelShelf
-from harness.paths import user_cache
+from harness.runner.job import Job, ModelShelf
+from harness.core.paths import user_cache
 from harness.plan import plan_points
 
 PROMPT_TOKENS = 4096

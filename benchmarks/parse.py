@@ -11,8 +11,8 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.comparison import Comparison
 from benchmarks.simulated import write_sweep
-from harness.records import POINT_FILE
-from harness.results.folder import point_folders
+from harness.core.records import POINT_FILE
+from harness.store.reading import point_folders
 
 _DISTINCT_POINTS, _SAMPLES, _NEW_TOKENS = 100, 200, 64
 

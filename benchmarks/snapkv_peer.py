@@ -13,10 +13,10 @@ import torch
 
 from benchmarks.comparison import Comparison, alternate
 from benchmarks.long_prompt import PROMPT_TOKENS, LongPrompt, stage_times
-from harness.digest import digest
+from harness.core.digest import digest
 from harness.engine import Request
-from harness.errors import require
-from harness.paths import user_cache
+from harness.core.errors import require
+from harness.core.paths import user_cache
 from methods.snapkv import SnapKV
 
 _KVPRESS = "kvpress==0.5.5"

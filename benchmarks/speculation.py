@@ -20,10 +20,10 @@ from harness.engine import (
     generate,
     step,
 )
-from harness.models import ModelConfig
-from harness.point import Workload
+from harness.core.models import ModelConfig
+from harness.core.workload import Workload
 from methods.banditspec import BanditSpec
-from methods.banditspec.assembly import assemble
+from methods.banditspec.runtime.assembly import assemble
 
 SUBTASKS = ("mt_bench", "translation", "summarization", "qa", "math_reasoning", "rag")
 # Of each subtask's 80 questions. The policy's constants were tuned on those whose place ends in 9.

@@ -7,15 +7,15 @@ from typing import Any
 _HOMES = {
     "load": "harness.results",
     "run": "harness.launch",
-    "register": "harness.registry",
-    "Method": "harness.method",
-    "Seam": "harness.method",
-    "Dataset": "harness.data.base",
-    "Sample": "harness.data.base",
-    "Loaded": "harness.data.base",
-    "Scored": "harness.data.base",
-    "Scorer": "harness.data.base",
-    "UserError": "harness.errors",
+    "register": "harness.core.registry",
+    "Method": "harness.core.method",
+    "Seam": "harness.core.method",
+    "Dataset": "harness.core.dataset",
+    "Sample": "harness.core.dataset",
+    "Loaded": "harness.core.dataset",
+    "Scored": "harness.core.dataset",
+    "Scorer": "harness.core.dataset",
+    "UserError": "harness.core.errors",
 }
 __all__ = list(_HOMES)
 

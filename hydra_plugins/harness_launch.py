@@ -36,7 +36,7 @@ class WorkersLauncher(Launcher):
         self._config = config
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
-        from harness.launch.jobs import run_jobs
+        from harness.commands.hydra.jobs import run_jobs
 
         run_jobs(job_overrides, self._config)
         return [JobReturn(overrides, status=JobStatus.COMPLETED) for overrides in job_overrides]

@@ -5,9 +5,9 @@ from itertools import combinations
 import pytest
 import torch
 
-from harness import registry
-from harness.data.base import Sample
-from harness.job import ModelShelf
+from harness.core import registry
+from harness.core.dataset import Sample
+from harness.runner.job import ModelShelf
 from tests.support.running import make_job
 
 SHIPPED = {name: cls for name, cls in registry.methods().items() if cls.__module__.startswith("methods.")}

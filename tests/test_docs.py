@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import harness
-from harness.cli import dispatch
+from harness.commands.main import dispatch
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = {str(path.relative_to(ROOT)): path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}

@@ -1,5 +1,5 @@
-from harness import registry
-from harness.doctor import doctor
+from harness.core import registry
+from harness.commands.doctor import doctor
 from harness.engine import Row
 
 

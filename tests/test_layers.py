@@ -36,8 +36,8 @@ def test_the_engine_knows_nothing_of_launching_or_reporting():
 
 def test_planning_parsing_and_plotting_import_no_torch():
     code = """
-import sys, harness.cli, harness.launch, harness.plan, harness.registry, harness.report.command, harness.results.command
-harness.registry.methods()
+import sys, harness.commands.main, harness.launch, harness.plan, harness.core.registry, harness.commands.report, harness.commands.parse
+harness.core.registry.methods()
 print(sorted({"torch", "transformers"} & set(sys.modules)))
 """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"

@@ -29,7 +29,7 @@ def test_the_wheel_runs_from_another_directory(tmp_path, tiny_model):
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    assert python("-c", "from harness.paths import shipped; print(shipped('kernels'))").startswith(str(site))
+    assert python("-c", "from harness.core.paths import shipped; print(shipped('kernels'))").startswith(str(site))
     assert "banditspec" in python("-m", "harness", "list", "sweeps")
     model = f"model.id={tiny_model('mixtral')}"
     python("-m", "harness", "-m", model, "method=expert_cache,cachegen", "cache_rate=0.25,1.0", "max_new_tokens=4")

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from harness.digest import digest, file_digest
-from harness.errors import UserError, require
-from harness.paths import user_cache
+from harness.core.digest import digest, file_digest
+from harness.core.errors import UserError, require
+from harness.core.paths import user_cache
 
 _TIMEOUT_S = 60
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.data.rows import Row
 from harness.data.scoring import run_scorer
-from harness.errors import require_choice
+from harness.core.errors import require_choice
 
 MATCHERS = ("difflib", "levenshtein")
 BUCKETS = ("0-4k", "4-8k", "8k+")

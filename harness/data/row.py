@@ -11,7 +11,7 @@ from functools import lru_cache
 from itertools import zip_longest
 from typing import Any
 
-from harness.errors import UserError
+from harness.core.errors import UserError
 
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 

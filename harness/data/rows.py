@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from harness.data.row import Row, column_key
-from harness.errors import UserError, require
+from harness.core.errors import UserError, require
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_LINES = 30

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from harness import registry
-from harness.data.base import Dataset, Sample, Scalar, Scored
-from harness.errors import UserError, require_choice
+from harness.core import registry
+from harness.core.dataset import Dataset, Sample, Scalar, Scored
+from harness.core.errors import UserError, require_choice
 
 
 def run_scorer(name: str, output: str, answers: tuple[str, ...]) -> float:

@@ -6,8 +6,8 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
-from harness.data.base import Loaded
-from harness.digest import derived_seed, digest
+from harness.core.dataset import Loaded
+from harness.core.digest import derived_seed, digest
 
 Item = TypeVar("Item")
 _digests: dict[str, str] = {}

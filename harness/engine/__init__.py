@@ -6,10 +6,11 @@ from harness.engine.device import CopyLane, Device, Fence
 from harness.engine.experts import ExpertLayer, Routing, expert_layers
 from harness.engine.kv import KVBlock, KVStore
 from harness.engine.linear import prepack_linears
-from harness.engine.loading import ModelSource
+from harness.engine.model.loading import ModelSource
 from harness.engine.loop import generate, step
 from harness.engine.passes import Feed, Pass
-from harness.engine.prompts import Prompter, Request
+from harness.engine.model.prompts import Prompter
+from harness.core.request import Request
 from harness.engine.sampling import Sampling
 from harness.engine.seams import (
     ContextSource,

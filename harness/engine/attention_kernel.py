@@ -10,8 +10,8 @@ import torch
 from harness.engine import x86
 from harness.engine.kv import LayerKV
 from harness.engine.passes import Pass
-from harness.errors import UserError
-from harness.native import load_library
+from harness.core.errors import UserError
+from harness.core.native import load_library
 
 _MOST_TOKENS = 32  # past this, torch's matrix products win
 _CALL = struct.Struct("19qd")  # either kernel's struct Call

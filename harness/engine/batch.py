@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import TYPE_CHECKING, Any
 
-from harness.data.base import Scalar
+from harness.core.dataset import Scalar
 from harness.engine.kv import KVStore
-from harness.engine.prompts import Request
+from harness.core.request import Request
 from harness.engine.sampling import Sampling
 from harness.engine.seams import Transport
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from harness.errors import require
+from harness.core.errors import require
 
 _MEMORY_POLL_S = 0.02
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None

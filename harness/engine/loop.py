@@ -9,10 +9,10 @@ from harness.engine.batch import Batch, Row
 from harness.engine.core import Engine
 from harness.engine.passes import Feed
 from harness.engine.prefill import ShippedContext, prefill
-from harness.engine.prompts import Request
+from harness.core.request import Request
 from harness.engine.sampling import Sampling, accept_greedily, accept_sampled
 from harness.engine.seams import ContextSource, Draft, Keeper, Proposer, Runtime, Transport, Verdict
-from harness.point import Workload
+from harness.core.workload import Workload
 
 _NO_DRAFT = Draft()
 _GREEDY = Sampling()

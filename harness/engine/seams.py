@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from harness.engine.device import Device
     from harness.engine.experts import Routing
     from harness.engine.kv import KVBlock
-    from harness.engine.loading import ModelSource
+    from harness.engine.model.loading import ModelSource
     from harness.engine.passes import Pass
 
 

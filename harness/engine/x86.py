@@ -6,8 +6,8 @@ from functools import cache
 
 import torch
 
-from harness.errors import UserError
-from harness.native import load_library
+from harness.core.errors import UserError
+from harness.core.native import load_library
 
 
 @cache

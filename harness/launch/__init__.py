@@ -16,8 +16,8 @@ def run(*overrides: str) -> "DataFrame":
     """
     from pandas import DataFrame
 
-    from harness.config import create_hydra
-    from harness.launch.application import parse_flags, sweep
+    from harness.plan.config import create_hydra
+    from harness.commands.hydra.application import parse_flags, sweep
     from harness.results import load
 
     _, flags = parse_flags(["--multirun", *overrides])

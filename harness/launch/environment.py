@@ -14,9 +14,9 @@ from typing import Any
 import psutil
 
 from harness.plan.devices import driver_version, gpu_names
-from harness.point import Point
-from harness.records import Environment
-from harness.results.folder import EXPECTED_RECORDS
+from harness.core.point import Point
+from harness.core.records import Environment
+from harness.store.reading import EXPECTED_RECORDS
 
 _PACKAGES = ("harness", "torch", "transformers", "tokenizers", "accelerate", "numpy", "cupy-cuda12x", "cupy-cuda13x")
 _VARIABLES = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from filelock import BaseFileLock
 
-from harness.config import Settings
+from harness.plan.config import Settings
 from harness.launch.process import WorkerProcess
 from harness.launch.progress import Progress
 from harness.launch.queue import Queue, Task
-from harness.launch.store import PointWriter, Store, writing
+from harness.store.writing import PointWriter, Store, writing
 from harness.plan.devices import worker_gpus
-from harness.records import LOG_FILE, Environment, Outcome
-from harness.results.folder import EXPECTED_RECORDS
+from harness.core.records import LOG_FILE, Environment, Outcome
+from harness.store.reading import EXPECTED_RECORDS
 
 _TICK_S = 0.5
 _LOG_TAIL_BYTES = 16_000

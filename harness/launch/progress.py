@@ -9,7 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from harness.launch.queue import Task
-from harness.records import LOG_FILE, Outcome
+from harness.core.records import LOG_FILE, Outcome
 from harness.results.text import one_line
 
 _LOG_EVERY_S = 30.0

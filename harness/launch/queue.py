@@ -7,10 +7,10 @@ from typing import Any
 
 from filelock import BaseFileLock
 
-from harness.launch.store import PointWriter, Store
+from harness.store.writing import PointWriter, Store
 from harness.plan.describe import labels
-from harness.records import Outcome, PointRecord
-from harness.results.folder import Damaged
+from harness.core.records import Outcome, PointRecord
+from harness.store.reading import Damaged
 
 _RETRY_S = 0.05
 

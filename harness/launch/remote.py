@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from hydra.core.utils import JobStatus
 from hydra.plugins.launcher import Launcher
 
-from harness.errors import UserError
+from harness.core.errors import UserError
 from harness.launch.progress import Progress
 from harness.launch.queue import Queue
 

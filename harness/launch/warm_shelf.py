@@ -4,9 +4,9 @@ import gc
 import importlib
 from typing import TYPE_CHECKING
 
-from harness.collector import collector_paused
-from harness.job import ModelShelf
-from harness.point import Point
+from harness.core.collector import collector_paused
+from harness.runner.job import ModelShelf
+from harness.core.point import Point
 
 if TYPE_CHECKING:
     from harness.engine import Engine, ModelSource

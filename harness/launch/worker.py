@@ -16,13 +16,13 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from harness.errors import UserError
-from harness.job import Job, ModelShelf
+from harness.core.errors import UserError
+from harness.runner.job import Job, ModelShelf
 from harness.launch.environment import can_continue, describe_environment
-from harness.launch.store import PointWriter
+from harness.store.writing import PointWriter
 from harness.launch.warm_shelf import WarmShelf
 from harness.plan.points import restore_point, stand_in_labels
-from harness.records import LOG_FILE, Outcome
+from harness.core.records import LOG_FILE, Outcome
 
 
 def serve(parent: Connection, shelf: ModelShelf, artifacts: Path) -> None:

@@ -8,10 +8,10 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from harness import registry
-from harness.config import TOP_LEVEL, alias_links, aliases, defaults, one_line_errors, plain
-from harness.errors import require, require_choice, unknown
-from harness.models import ModelConfig
+from harness.core import registry
+from harness.plan.config import TOP_LEVEL, alias_links, aliases, defaults, one_line_errors, plain
+from harness.core.errors import require, require_choice, unknown
+from harness.core.models import ModelConfig
 from harness.plan import keys
 from harness.plan.grid import Row
 from harness.plan.overrides import spell

@@ -11,7 +11,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from harness.errors import UserError, require
+from harness.core.errors import UserError, require
 
 _GPU_REQUESTS = ("gpus_per_node", "gpus_per_task")
 

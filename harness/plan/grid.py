@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from harness.errors import require
+from harness.core.errors import require
 
 MOST_POINTS = 100_000
 Row = dict[str, Any]

@@ -3,11 +3,11 @@
 from dataclasses import fields
 from typing import Any
 
-from harness import registry
-from harness.config import TOP_LEVEL, Settings, aliases, defaults
-from harness.errors import require, require_choice, unknown
-from harness.method import Seam
-from harness.models import ModelConfig
+from harness.core import registry
+from harness.plan.config import TOP_LEVEL, Settings, aliases, defaults
+from harness.core.errors import require, require_choice, unknown
+from harness.core.method import Seam
+from harness.core.models import ModelConfig
 
 BASELINE = "none"
 SETTINGS = frozenset(defaults(Settings))

@@ -3,10 +3,10 @@
 import sys
 from pathlib import Path
 
-from harness import registry
-from harness.data.base import Dataset
-from harness.digest import file_digest
-from harness.errors import UserError
+from harness.core import registry
+from harness.core.dataset import Dataset
+from harness.core.digest import file_digest
+from harness.core.errors import UserError
 
 
 def dataset_classes(dataset: Dataset) -> list[type]:

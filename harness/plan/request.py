@@ -9,9 +9,9 @@ from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from harness import registry
-from harness.config import Settings, build, one_line_errors, plain, store_defaults
-from harness.errors import require, require_choice
+from harness.core import registry
+from harness.plan.config import Settings, build, one_line_errors, plain, store_defaults
+from harness.core.errors import require, require_choice
 from harness.plan import keys, overrides
 from harness.plan.grid import Grid, Product, Row, expand, override
 from harness.plan.sweep_file import read_sweep

@@ -8,10 +8,10 @@ from typing import Any
 from hydra.core.config_loader import ConfigLoader
 from omegaconf import DictConfig, OmegaConf
 
-from harness import registry
-from harness.config import USER_PROVIDER, Settings, build, one_line_errors, plain
-from harness.errors import UserError, require, require_choice
-from harness.paths import shipped
+from harness.core import registry
+from harness.plan.config import USER_PROVIDER, Settings, build, one_line_errors, plain
+from harness.core.errors import UserError, require, require_choice
+from harness.core.paths import shipped
 from harness.plan import keys, overrides
 from harness.plan.grid import Axis, Exclusion, Grid, Product, axis_of, require_within_limit
 

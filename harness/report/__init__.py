@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from matplotlib.figure import Figure
 
-from harness.errors import require
+from harness.core.errors import require
 from harness.report.chart import draw, specify
 from harness.report.pareto import draw_frontier
 from harness.report.view import View

@@ -6,7 +6,7 @@ from math import ceil
 
 from matplotlib.figure import Figure
 
-from harness.errors import require, require_choice
+from harness.core.errors import require, require_choice
 from harness.report import panel, style
 from harness.report.view import STORED_BYTES, View, describe, grouped, is_number, varies
 from harness.results.columns import STANDARD_FIGURES, bounds

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from harness.errors import require
+from harness.core.errors import require
 from harness.report import style
 from harness.report.panel import BASELINE_STYLE
 from harness.report.view import STORED_BYTES, View, Workload, grouped, size, varies

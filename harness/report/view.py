@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from harness.errors import require
+from harness.core.errors import require
 from harness.results.columns import BASELINE_METHOD, bounds, is_workload
 from harness.results.display import brief, swept
 from harness.results.measures import Row

@@ -2,7 +2,7 @@
 
 from dataclasses import fields
 
-from harness.point import Workload
+from harness.core.workload import Workload
 
 TABLE_FORMAT = 1
 BASELINE_METHOD = "none"

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from harness.errors import UserError, require
+from harness.core.errors import UserError, require
 from harness.results.columns import FIXED, KEYS, TEXT
 from harness.results.table import Table
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import orjson
 
-from harness.records import SampleRecord
+from harness.core.records import SampleRecord
 from harness.results import pairing
 from harness.results.cautions import cautions
 from harness.results.columns import FIRST_SETTINGS, FIXED, SAMPLE_MEASURES, SPEEDUPS, TABLE_FORMAT

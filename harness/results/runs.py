@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from harness.records import Environment, Outcome, PointRecord
+from harness.core.records import Environment, Outcome, PointRecord
 from harness.results.columns import BASELINE_METHOD
-from harness.results.folder import EXPECTED_RECORDS, Damaged, PointFolder
+from harness.store.reading import EXPECTED_RECORDS, Damaged, PointFolder
 from harness.results.samples import Record, Samples, batch_numbers
 
 

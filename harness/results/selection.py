@@ -2,7 +2,7 @@
 
 from itertools import compress
 
-from harness.errors import require, require_choice
+from harness.core.errors import require, require_choice
 from harness.results.display import setting_text
 from harness.results.table import Table, typed
 

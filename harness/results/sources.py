@@ -6,12 +6,12 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from harness.collector import collector_paused
-from harness.errors import UserError, require, unknown
+from harness.core.collector import collector_paused
+from harness.core.errors import UserError, require, unknown
 from harness.results import rows as build
 from harness.results.columns import FIXED
 from harness.results.files import read_table
-from harness.results.folder import point_folders
+from harness.store.reading import point_folders
 from harness.results.measures import Row
 from harness.results.runs import Pair, Run, merged, pairs
 from harness.results.table import Block, Table

@@ -8,9 +8,9 @@ from itertools import chain
 from math import isfinite
 from typing import TYPE_CHECKING, Any, get_args
 
-from harness.errors import UserError, require, require_choice
+from harness.core.errors import UserError, require, require_choice
 from harness.results import columns as names
-from harness.results.folder import Status
+from harness.store.reading import Status
 from harness.results.measures import Row
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness.results.columns import caption
 from harness.results.display import cell, headline_columns, remarks, with_labels
-from harness.results.folder import PointFolder
+from harness.store.reading import PointFolder
 from harness.results.runs import Run
 from harness.results.sources import tabulate
 from harness.results.table import Table

@@ -3,17 +3,17 @@
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from harness.errors import require, require_choice
-from harness.method import Method, Seam
-from harness.models import ModelFacts
-from harness.point import Workload
-from harness.registry import register
-from methods.banditspec import sources
+from harness.core.errors import require, require_choice
+from harness.core.method import Method, Seam
+from harness.core.models import ModelFacts
+from harness.core.workload import Workload
+from harness.core.registry import register
+from methods.banditspec.drafters import sources
 from methods.banditspec.arms import LONGEST_DRAFT, Arm, parse_arms
 
 if TYPE_CHECKING:
     from harness.engine import Runtime
-    from harness.job import Job
+    from harness.runner.job import Job
 
 _POLICIES = ("informed", "ucb", "exp3", "fixed")
 _REWARDS = ("accepted", "throughput")
@@ -37,7 +37,7 @@ class BanditSpec(Method):
 
     name = "banditspec"
     seams = frozenset({Seam.PROPOSE})
-    commands: ClassVar = {"train-drafter": "methods.banditspec.train_command:train_drafter"}
+    commands: ClassVar = {"train-drafter": "methods.banditspec.training.command:train_drafter"}
     self_check: ClassVar = {"policy": "ucb", "arms": ["suffix", "lookup", "none"]}
 
     policy: str = "informed"
@@ -145,6 +145,6 @@ class BanditSpec(Method):
         return knobs | {"gamma_from_quota": self.gamma_from_quota, "sources": sources.identities(self)}
 
     def start(self, job: "Job") -> "Runtime":
-        from methods.banditspec.assembly import assemble
+        from methods.banditspec.runtime.assembly import assemble
 
         return assemble(self, job.engine)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from harness.errors import UserError, require, require_choice
+from harness.core.errors import UserError, require, require_choice
 
 DRAFTERS = ("lookup", "suffix", "corpus", "model", "eagle")
 LONGEST_DRAFT = 64

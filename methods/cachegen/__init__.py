@@ -7,21 +7,21 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from harness.digest import digest, file_digest
-from harness.errors import require, require_choice
-from harness.method import Method, Seam, Timing
-from harness.models import ModelFacts
-from harness.native import compiler
-from harness.point import Workload
-from harness.registry import register
-from methods.cachegen.calibration import read_calibration
+from harness.core.digest import digest, file_digest
+from harness.core.errors import require, require_choice
+from harness.core.method import Method, Seam, Timing
+from harness.core.models import ModelFacts
+from harness.core.native import compiler
+from harness.core.workload import Workload
+from harness.core.registry import register
+from methods.cachegen.training.calibration import read_calibration
 from methods.cachegen.levels import ENTROPY_CODED, LEVELS, MOST_CHUNK_TOKENS, TEXT, Bins
-from methods.cachegen.schedule import RULES
-from methods.cachegen.traces import Trace, read_traces
+from methods.cachegen.runtime.schedule import RULES
+from methods.cachegen.runtime.traces import Trace, read_traces
 
 if TYPE_CHECKING:
     from harness.engine import Runtime
-    from harness.job import Job
+    from harness.runner.job import Job
 
 _RELEASED_SLO_S = 2.0
 _BIN_FIELDS = tuple(field.name for field in fields(Bins))
@@ -34,7 +34,7 @@ class CacheGen(Method):
 
     name: ClassVar[str] = "cachegen"
     seams: ClassVar[frozenset[Seam]] = frozenset({Seam.TRANSPORT})
-    commands: ClassVar[Mapping[str, str]] = {"fit-basis": "methods.cachegen.command:fit_basis"}
+    commands: ClassVar[Mapping[str, str]] = {"fit-basis": "methods.cachegen.training.command:fit_basis"}
     self_check: ClassVar[Mapping[str, Any]] = {"codec": TEXT}
 
     codec: str = "released"
@@ -140,7 +140,7 @@ class CacheGen(Method):
         return identity
 
     def start(self, job: "Job") -> "Runtime":
-        from methods.cachegen.runtime import Streamer
+        from methods.cachegen.runtime.streamer import Streamer
 
         needs_cupy = self.codec in ENTROPY_CODED and job.point.workload.device == "cuda"
         require(not needs_cupy or find_spec("cupy"), "cachegen needs CuPy on a GPU: install the cuda12 or cuda13 extra")

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from harness.errors import UserError, require
+from harness.core.errors import UserError, require
 
 FORMAT = 1
 _MAGIC = b"CGEN"

@@ -5,10 +5,10 @@ from dataclasses import asdict, fields
 from importlib.util import find_spec
 from math import inf
 
-from harness.errors import require, require_choice
-from harness.method import Method
-from harness.models import ModelFacts
-from harness.point import Workload
+from harness.core.errors import require, require_choice
+from harness.core.method import Method
+from harness.core.models import ModelFacts
+from harness.core.workload import Workload
 from methods.expert_cache.geometry import Geometry
 from methods.expert_cache.knobs import PREDICTOR_KNOBS, STRIDE_KNOBS, ExpertCache
 from methods.expert_cache.policies import POLICIES
@@ -89,7 +89,7 @@ def model_shape(model: ModelFacts) -> str:
 
 
 def _check_trace(knobs: ExpertCache) -> None:
-    from methods.expert_cache.trace_files import given_trace
+    from methods.expert_cache.replay.trace_files import given_trace
 
     if knobs.mode != "replay":
         require(

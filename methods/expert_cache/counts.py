@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from harness.data.base import Scalar
+from harness.core.dataset import Scalar
 from methods.expert_cache.geometry import Geometry
 
 STAGES = ("prefill", "decode")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from harness.errors import require
+from harness.core.errors import require
 
 
 @dataclass(frozen=True)

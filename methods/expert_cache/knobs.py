@@ -5,18 +5,18 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from harness.digest import file_digest
-from harness.method import Method, Seam, Timing
-from harness.models import ModelFacts
-from harness.point import Workload
-from harness.registry import register
-from methods.expert_cache.loaders import OffloadedExperts, OffloadedLayers
+from harness.core.digest import file_digest
+from harness.core.method import Method, Seam, Timing
+from harness.core.models import ModelFacts
+from harness.core.workload import Workload
+from harness.core.registry import register
+from methods.expert_cache.weights.loaders import OffloadedExperts, OffloadedLayers
 from methods.expert_cache.stride import Stride
 
 if TYPE_CHECKING:
     from harness.engine import ModelLoader, Runtime
-    from harness.job import Job
-    from harness.records import SampleRecord
+    from harness.runner.job import Job
+    from harness.core.records import SampleRecord
 
 STRIDE_KNOBS = tuple(field.name for field in fields(Stride))
 PREDICTOR_KNOBS = ("predictor_model_path", *STRIDE_KNOBS)
@@ -38,7 +38,7 @@ class ExpertCache(Method):
     name: ClassVar[str] = "expert_cache"
     seams: ClassVar = frozenset({Seam.WEIGHTS})
     aliases: ClassVar = ("cache_rate",)
-    commands: ClassVar = {"train-predictor": "methods.expert_cache.command:train_predictor"}
+    commands: ClassVar = {"train-predictor": "methods.expert_cache.training.command:train_predictor"}
     self_check: ClassVar = {"cache_rate": 0.25}
 
     mode: str = "live"  # live, replay, or accelerate: whole layers offloaded, at equal memory
@@ -187,6 +187,6 @@ class ExpertCache(Method):
     def stand_in_labels(self) -> dict[str, str] | None:
         if self.mode != "replay" or self.trace_file is None:
             return None
-        from methods.expert_cache.trace_files import given_trace
+        from methods.expert_cache.replay.trace_files import given_trace
 
         return given_trace(self).labels

@@ -11,7 +11,7 @@ import orjson
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save_file
 
-from harness.errors import UserError, require
+from harness.core.errors import UserError, require
 
 FORMAT = 1
 Arrays = dict[str, np.ndarray]

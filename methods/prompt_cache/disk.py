@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from harness.engine import KVBlock
-from harness.errors import UserError, require
+from harness.core.errors import UserError, require
 from methods.prompt_cache.store import Content, Entry
 
 FORMAT = 1

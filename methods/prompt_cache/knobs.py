@@ -4,15 +4,15 @@ from dataclasses import asdict, dataclass
 from math import isfinite
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from harness.errors import require, require_choice
-from harness.method import Method, Seam
-from harness.models import ModelFacts
-from harness.point import Workload
-from harness.registry import register
+from harness.core.errors import require, require_choice
+from harness.core.method import Method, Seam
+from harness.core.models import ModelFacts
+from harness.core.workload import Workload
+from harness.core.registry import register
 
 if TYPE_CHECKING:
     from harness.engine import Runtime
-    from harness.job import Job
+    from harness.runner.job import Job
 
 
 @register

@@ -3,11 +3,11 @@
 import shutil
 from pathlib import Path
 
-from harness.digest import digest
+from harness.core.digest import digest
 from harness.engine import Batch, ContextSource, Row
-from harness.errors import UserError
-from harness.job import Job
-from harness.method import Seam
+from harness.core.errors import UserError
+from harness.runner.job import Job
+from harness.core.method import Seam
 from methods.prompt_cache.dataset import ASSEMBLY
 from methods.prompt_cache.disk import Disk
 from methods.prompt_cache.knobs import PromptCache

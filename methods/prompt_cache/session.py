@@ -5,9 +5,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Self
 
-from harness.data.base import Sample, Scalar
-from harness.errors import require
-from harness.job import Job, ModelShelf
+from harness.core.dataset import Sample, Scalar
+from harness.core.errors import require
+from harness.runner.job import Job, ModelShelf
 from methods.prompt_cache.dataset import with_assembly
 from methods.prompt_cache.knobs import PromptCache
 from methods.prompt_cache.pml.layout import Layout

@@ -5,15 +5,15 @@ from dataclasses import asdict, dataclass
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from harness.errors import require, require_choice
-from harness.method import Method, Seam
-from harness.models import ModelFacts
-from harness.point import Workload
-from harness.registry import register
+from harness.core.errors import require, require_choice
+from harness.core.method import Method, Seam
+from harness.core.models import ModelFacts
+from harness.core.workload import Workload
+from harness.core.registry import register
 
 if TYPE_CHECKING:
     from harness.engine import Runtime
-    from harness.job import Job
+    from harness.runner.job import Job
 
 _DEFAULT_CAPACITY = 2048
 _UNUSED_BY = {

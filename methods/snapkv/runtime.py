@@ -4,7 +4,7 @@ from collections import Counter
 
 import torch
 
-from harness.digest import derived_seed
+from harness.core.digest import derived_seed
 from harness.engine import Batch, Keeper, LayerView, Row
 from methods.snapkv.knobs import SnapKV, at_layer
 from methods.snapkv.selection import sinks_and_recent, smoothed, window_votes, winners_and_window

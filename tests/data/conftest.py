@@ -2,9 +2,10 @@ import json
 
 import pytest
 
-from harness.job import Job, ModelShelf
-from harness.models import ModelConfig
-from harness.point import Point, Workload
+from harness.runner.job import Job, ModelShelf
+from harness.core.models import ModelConfig
+from harness.core.point import Point
+from harness.core.workload import Workload
 
 
 @pytest.fixture(autouse=True)

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from harness.data import command
+from harness.commands import score as command
 from harness.data.sets.gsm8k import Gsm8k
 from harness.data.sets.longbench import LongBench
-from harness.errors import UserError
-from harness.records import Outcome, PointRecord, SampleRecord
+from harness.core.errors import UserError
+from harness.core.records import Outcome, PointRecord, SampleRecord
 
 STORED_EXPORT = Path(__file__).parents[1] / "fixtures/data/export"
 

@@ -16,15 +16,15 @@ import pytest
 from harness.data.hub import DatasetUnreachable, PinnedFile
 from harness.data.sets import longbench
 from harness.data.sets.spec_bench import SpecBench
-from harness.errors import UserError
+from harness.core.errors import UserError
 
 FIRST, SECOND = "a" * 40, "b" * 40
 ROW = {"context": "story", "input": "why", "answers": ["so"], "length": 9000, "all_classes": None}
 # The hub's client reads its address once, on import, so each use needs a process.
 CLIENT = """
 import json, sys
-from harness import registry
-from harness.errors import UserError
+from harness.core import registry
+from harness.core.errors import UserError
 
 def attempt(name, keys, load):
     dataset = registry.datasets()[name](**keys)

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from benchmarks.shapes import LLAMA3_8B, QWEN15_MOE
-from harness import registry
-from harness.data.base import Sample
+from harness.core import registry
+from harness.core.dataset import Sample
 from harness.engine import Device, Feed, Request, Sampling, generate
-from harness.engine.synthetic import save_weightless_model
-from harness.models import ModelConfig
+from harness.engine.model.synthetic import save_weightless_model
+from harness.core.models import ModelConfig
 from tests.support.running import load_engine, random_prompt, run_point
 from tests.support.tiny import FAMILIES
 

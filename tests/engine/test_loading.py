@@ -9,8 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from harness.engine import Device, Feed, ModelSource, Request, generate, loading
 from harness.engine.norms import FusedNorm, fuse_norms
-from harness.errors import UserError
-from harness.models import ModelConfig
+from harness.core.errors import UserError
+from harness.core.models import ModelConfig
 from tests.support.running import load_engine, random_prompt, stock_tokens
 
 

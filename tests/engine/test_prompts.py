@@ -3,12 +3,12 @@ from datetime import date
 import pytest
 import yaml
 
-from harness.data.base import Sample
+from harness.core.dataset import Sample
 from harness.engine import ModelSource, Prompter
-from harness.errors import UserError
-from harness.models import ModelConfig
-from harness.paths import shipped
-from harness.point import Workload
+from harness.core.errors import UserError
+from harness.core.models import ModelConfig
+from harness.core.paths import shipped
+from harness.core.workload import Workload
 from tests.support.running import GRANITE, SMOLLM2_135M
 
 

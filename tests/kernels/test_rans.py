@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from harness.native import compiler, load_library
-from harness.paths import shipped
-from methods.cachegen import launch
+from harness.core.native import compiler, load_library
+from harness.core.paths import shipped
+from methods.cachegen.entropy import launch
 from tests.methods.cachegen.blocks import decoded_symbols, random_symbols
 from tests.support.running import needs_x86
 

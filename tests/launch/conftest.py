@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import harness
-from harness.results.folder import point_folders
+from harness.store.reading import point_folders
 
 PLUGIN = Path(__file__).with_name("scripted.py")
 

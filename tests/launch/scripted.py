@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import harness
-from harness.records import SampleRecord
+from harness.core.records import SampleRecord
 
 
 def _raise():

@@ -8,7 +8,7 @@ import weakref
 import harness
 from harness.launch.warm_shelf import WarmShelf
 from harness.plan import plan_points
-from harness.results.folder import point_folders
+from harness.store.reading import point_folders
 
 
 def test_a_killed_sweep_resumes_to_the_tokens_and_counters_of_an_uninterrupted_one(bench, tiny_model):

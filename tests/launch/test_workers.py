@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import pytest
 
-from harness.launch.status import status
+from harness.commands.status import status
 
 _DRIVER = """
 #include <stdlib.h>

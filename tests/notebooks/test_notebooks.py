@@ -6,7 +6,7 @@ from jupyter_client import AsyncKernelManager
 from jupyter_core.utils import run_sync
 from nbclient import NotebookClient
 
-from harness import registry
+from harness.core import registry
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 NO_MODEL = "import sys; assert not {'torch', 'transformers'} & set(sys.modules)"

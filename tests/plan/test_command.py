@@ -7,9 +7,9 @@ import sys
 import pytest
 import yaml
 
-from harness.cli import dispatch
-from harness.errors import UserError
-from harness.paths import shipped
+from harness.commands.main import dispatch
+from harness.core.errors import UserError
+from harness.core.paths import shipped
 
 
 @pytest.fixture

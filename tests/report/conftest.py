@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.simulated import simulate, write_point
-from harness.records import Outcome
+from harness.core.records import Outcome
 
 MARKUP = "</pre><script>document.title='run'</script><img src=x onerror=\"document.title='run'\"> $\\frac$ {{ 7*7 }}"
 

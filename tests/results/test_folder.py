@@ -5,9 +5,9 @@ import sys
 import pytest
 
 from benchmarks.simulated import simulate, write_point
-from harness.errors import UserError
-from harness.records import SampleRecord
-from harness.results.folder import Damaged, PointFolder, point_folders
+from harness.core.errors import UserError
+from harness.core.records import SampleRecord
+from harness.store.reading import Damaged, PointFolder, point_folders
 
 
 def test_records_come_back_as_they_were_written(tmp_path):
@@ -61,12 +61,12 @@ def test_reading_and_drawing_import_no_heavy_package(tmp_path):
     point = write_point(tmp_path, simulate(3))
     script = f"""
 import sys
-import harness.results.folder
+import harness.store.reading
 assert "numpy" not in sys.modules
 from harness.results import summary
 summary({str(tmp_path)!r}, [{point.name!r}])
 assert "pandas" not in sys.modules
-import harness.report.command
+import harness.commands.report
 assert not {{"torch", "transformers", "matplotlib.pyplot"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

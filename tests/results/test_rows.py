@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.simulated import simulate, write_point
 from harness import load
-from harness.records import Outcome, SampleRecord
+from harness.core.records import Outcome, SampleRecord
 
 METHOD = {"method": "trim", "trim.rate": 0.5}
 BOTH = ["point", "status", "model", "dataset", "method", "cache_rate"]

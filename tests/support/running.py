@@ -6,12 +6,13 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from harness.data.base import Dataset, Loaded
-from harness.digest import digest
+from harness.core.dataset import Dataset, Loaded
+from harness.core.digest import digest
 from harness.engine import Device, Engine, ModelSource
-from harness.job import Job, ModelShelf
-from harness.models import ModelConfig
-from harness.point import Point, Workload
+from harness.runner.job import Job, ModelShelf
+from harness.core.models import ModelConfig
+from harness.core.point import Point
+from harness.core.workload import Workload
 
 SMOLLM2_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -3,7 +3,7 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from harness.engine.synthetic import BYTE_VOCABULARY, byte_tokenizer
+from harness.engine.model.synthetic import BYTE_VOCABULARY, byte_tokenizer
 
 END = BYTE_VOCABULARY["eos_token_id"]
 VOCABULARY = BYTE_VOCABULARY["vocab_size"]

@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.data.scorers.rouge import RougeL
 from harness.data.scorers.text import BestOfAnswers, overlap_f1
-from harness.registry import register
+from harness.core.registry import register
 
 # The marks that LongBench deletes. It has 》 but not 《, and scores depend on that.
 _MARKS = (

@@ -3,7 +3,7 @@
 from difflib import SequenceMatcher
 
 from harness.data.scorers.text import BestOfAnswers
-from harness.registry import register
+from harness.core.registry import register
 
 
 @register

@@ -4,7 +4,7 @@ import re
 from decimal import Decimal
 
 from harness.data.scorers.text import BestOfAnswers
-from harness.registry import register
+from harness.core.registry import register
 
 # A hyphen straight after a digit, letter or bracket subtracts or joins: it is not a sign.
 _NUMBER = re.compile(

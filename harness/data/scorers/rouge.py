@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from harness.data.base import Scorer
+from harness.core.dataset import Scorer
 from harness.data.scorers.text import BestOfAnswers
-from harness.registry import register
+from harness.core.registry import register
 
 # The `rouge` package traces a subsequence by recursion. Past this many steps it overflows Python's stack, and
 # LongBench scores the failure as 0.

@@ -5,8 +5,8 @@ import string
 from collections import Counter
 from collections.abc import Sequence
 
-from harness.data.base import Scorer
-from harness.registry import register
+from harness.core.dataset import Scorer
+from harness.core.registry import register
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 

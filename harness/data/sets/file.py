@@ -6,12 +6,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from harness import registry
-from harness.data.base import Loaded, Sample
+from harness.core import registry
+from harness.core.dataset import Loaded, Sample
 from harness.data.rows import Row, read_rows
 from harness.data.scoring import Rescorable
 from harness.data.selection import samples_digest, take
-from harness.errors import UserError, require, require_choice
+from harness.core.errors import UserError, require, require_choice
 
 _USUAL_NAMES = {
     "context": ("context",),

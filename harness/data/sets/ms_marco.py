@@ -4,10 +4,10 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.data.base import Sample
+from harness.core.dataset import Sample
 from harness.data.published import Groups, OnHub, Source
 from harness.data.rows import read_rows
-from harness.registry import register
+from harness.core.registry import register
 
 _NO_ANSWER = "No Answer Present."
 _INSTRUCTION = "Using the passages, answer in a phrase or one sentence."

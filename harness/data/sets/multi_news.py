@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 
-from harness.data.base import Sample
+from harness.core.dataset import Sample
 from harness.data.published import Groups, OnHub, Source
 from harness.data.rows import SUFFIXES, opened, read_rows
-from harness.errors import require
-from harness.registry import register
+from harness.core.errors import require
+from harness.core.registry import register
 
 
 @register

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness.data.base import Dataset, Loaded, Sample
+from harness.core.dataset import Dataset, Loaded, Sample
 from harness.data.selection import samples_digest
-from harness.registry import register
+from harness.core.registry import register
 
 _DEFAULT_LIMIT = 4
 _NEW_TOKENS = 32

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from jinja2 import TemplateError
 
-from harness.errors import UserError, require
+from harness.core.errors import UserError, require
 from methods.prompt_cache.pml.markup import Role
 
 # (role, text) turns, and whether to open the assistant's turn after them.

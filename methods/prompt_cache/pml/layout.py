@@ -4,8 +4,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from harness.digest import digest
-from harness.errors import require
+from harness.core.digest import digest
+from harness.core.errors import require
 from methods.prompt_cache.pml.chat_format import ChatFormat, RenderChat
 from methods.prompt_cache.pml.prompt import ModulePath, Prompt
 from methods.prompt_cache.pml.schema import Module, Parameter, Union

@@ -7,7 +7,7 @@ from xml.parsers import expat
 from xml.sax import saxutils
 
 from harness.data.rows import opened
-from harness.errors import UserError, require
+from harness.core.errors import UserError, require
 
 MAX_CHARACTERS = 8_000_000
 MAX_DEPTH = 32

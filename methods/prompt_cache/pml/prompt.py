@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from harness.errors import UserError, require, unknown
+from harness.core.errors import UserError, require, unknown
 from methods.prompt_cache.pml.markup import Characters, Element, Role
 from methods.prompt_cache.pml.schema import Module, without_blanks
 from methods.prompt_cache.pml.text import Text, trimmed

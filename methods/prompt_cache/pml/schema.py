@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 
-from harness.errors import UserError, require, unknown
+from harness.core.errors import UserError, require, unknown
 from methods.prompt_cache.pml.markup import MAX_CHARACTERS, ROLES, Characters, Element, Role, read_text
 from methods.prompt_cache.pml.text import Text, trimmed
 

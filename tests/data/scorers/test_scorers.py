@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rouge import Rouge
 
-from harness import registry
+from harness.core import registry
 from harness.data.longbench_tasks import score_output
 from harness.data.scorers.numbers import last_number, marked_number
 from harness.data.scoring import run_scorer

@@ -12,7 +12,7 @@ from harness.data.sets.multi_news import MultiNews
 from harness.data.sets.sharegpt import ShareGpt
 from harness.data.sets.spec_bench import SpecBench
 from harness.data.sets.squad_v2 import SquadV2
-from harness.errors import UserError
+from harness.core.errors import UserError
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from harness.engine import Request, Sampling, generate
 from methods.banditspec import BanditSpec
-from methods.banditspec.assembly import assemble
+from methods.banditspec.runtime.assembly import assemble
 
 TOKENS = 6
 SMALL = dict(vocab_size=TOKENS, bos_token_id=0, eos_token_id=0, pad_token_id=None)

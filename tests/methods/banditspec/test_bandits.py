@@ -7,8 +7,8 @@ import pytest
 
 from harness.engine import Verdict
 from methods.banditspec.arms import parse_arms
-from methods.banditspec.bandits import BanditPolicy, Exp3Spec, UcbSpec, radius
-from methods.banditspec.policy import Round
+from methods.banditspec.policies.bandits import BanditPolicy, Exp3Spec, UcbSpec, radius
+from methods.banditspec.policies.base import Round
 
 
 @pytest.mark.parametrize(("plays", "rounds", "value"), [(1, 4, 11.3145), (10, 40, 3.4415), (100, 400, 1.2446)])

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from harness.engine import Runtime, generate
-from harness.errors import UserError
+from harness.core.errors import UserError
 from methods.banditspec import BanditSpec
-from methods.banditspec.assembly import assemble
-from methods.banditspec.train_command import train_drafter
+from methods.banditspec.runtime.assembly import assemble
+from methods.banditspec.training.command import train_drafter
 from tests.methods.banditspec.support import (
     ALPHABET,
     SMALL,

@@ -4,8 +4,8 @@ from itertools import islice
 from hypothesis import given
 from hypothesis import strategies as st
 
-from methods.banditspec.corpus import Corpus, CorpusIndex
-from methods.banditspec.indexes import LookupIndex, SuffixIndex
+from methods.banditspec.drafters.corpus import Corpus, CorpusIndex
+from methods.banditspec.drafters.indexes import LookupIndex, SuffixIndex
 
 # 256 and 1 differ in order when bytes are compared from the wrong end.
 tokens = st.sampled_from([0, 1, 256, 70000])

@@ -3,11 +3,11 @@ import shutil
 
 import pytest
 
-from harness.errors import UserError
-from harness.models import ModelConfig, resolve_model
-from harness.point import Workload
+from harness.core.errors import UserError
+from harness.core.models import ModelConfig, resolve_model
+from harness.core.workload import Workload
 from methods.banditspec import BanditSpec, sources
-from methods.banditspec.assembly import assemble
+from methods.banditspec.runtime.assembly import assemble
 from tests.methods.banditspec.support import save_published_head
 
 

@@ -3,11 +3,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from harness.data.base import Sample
+from harness.core.dataset import Sample
 from harness.engine import Prompter, Request, Sampling, generate
-from harness.point import Workload
+from harness.core.workload import Workload
 from methods.banditspec import BanditSpec
-from methods.banditspec.assembly import assemble
+from methods.banditspec.runtime.assembly import assemble
 from methods.cachegen import CacheGen
 from methods.expert_cache import ExpertCache
 from methods.prompt_cache import PromptCache

@@ -2,9 +2,9 @@ import torch
 
 from harness.engine import KVBlock
 from methods.cachegen import CacheGen
-from methods.cachegen.codec import ModelCard
+from methods.cachegen.codecs.codec import ModelCard
 from methods.cachegen.coder import Coder
-from methods.cachegen.entropy import Layout, Tables
+from methods.cachegen.entropy.rans import Layout, Tables
 
 TWO_LAYERS = ModelCard("two-layers", layers=2, heads=2, key_size=6, value_size=3)
 

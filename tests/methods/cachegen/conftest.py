@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 
-from methods.cachegen.calibration import read_calibration
+from methods.cachegen.training.calibration import read_calibration
 
 
 @pytest.fixture(scope="session")
@@ -11,7 +11,7 @@ def short_text(tmp_path_factory):
     path = tmp_path_factory.mktemp("calibration") / "text.txt"
     path.write_text(read_calibration(None)[:700], encoding="utf-8")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("methods.cachegen.fit.user_cache", lambda name: path.parent)
+        patch.setattr("methods.cachegen.training.fit.user_cache", lambda name: path.parent)
         yield str(path)
 
 

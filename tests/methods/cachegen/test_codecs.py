@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from harness.errors import UserError
-from methods.cachegen.codec import ModelCard
+from harness.core.errors import UserError
+from methods.cachegen.codecs.codec import ModelCard
 from methods.cachegen.levels import Bins
 from tests.methods.cachegen import reference
 from tests.methods.cachegen.blocks import coder_for, joined, random_block

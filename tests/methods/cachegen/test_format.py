@@ -9,9 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from harness.errors import UserError
+from harness.core.errors import UserError
 from methods.cachegen import CacheGen
-from methods.cachegen.basis import Basis
+from methods.cachegen.codecs.basis import Basis
 from methods.cachegen.coder import Coder
 from methods.cachegen.frames import Frame
 from methods.cachegen.stream import write_stream

@@ -3,7 +3,7 @@ import torch
 
 from methods.cachegen import CacheGen
 from methods.cachegen.coder import Coder
-from methods.cachegen.fit import cached_basis
+from methods.cachegen.training.fit import cached_basis
 from tests.methods.cachegen.blocks import coder_for, decoded_symbols, joined, random_block, random_symbols
 from tests.support.running import load_engine, random_prompt
 

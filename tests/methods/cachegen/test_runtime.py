@@ -2,11 +2,11 @@ import time
 
 import pytest
 
-from harness.data.base import Sample
+from harness.core.dataset import Sample
 from harness.engine import KVStore
-from harness.job import ModelShelf
+from harness.runner.job import ModelShelf
 from methods.cachegen import CacheGen, runtime
-from methods.cachegen.costs import Costs
+from methods.cachegen.runtime.costs import Costs
 from tests.support.running import SMOLLM2_135M, make_job, run_point, stock_model, stock_tokens
 
 SAMPLES = [

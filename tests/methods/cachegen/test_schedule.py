@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from methods.cachegen.schedule import AS_TEXT, Chunk, Policy, Progress, paper_choice, schedule
+from methods.cachegen.runtime.schedule import AS_TEXT, Chunk, Policy, Progress, paper_choice, schedule
 
 GIGABIT = 125_000_000
 

@@ -6,15 +6,15 @@ import torch
 
 from harness.data.rows import read_rows
 from harness.engine import Feed, KVBlock
-from harness.errors import UserError
+from harness.core.errors import UserError
 from methods.cachegen import CacheGen, fit, transform
-from methods.cachegen.basis import Basis, by_token, to_units
-from methods.cachegen.calibration import read_calibration
-from methods.cachegen.codec import ModelCard
+from methods.cachegen.codecs.basis import Basis, by_token, to_units
+from methods.cachegen.training.calibration import read_calibration
+from methods.cachegen.codecs.codec import ModelCard
 from methods.cachegen.coder import Coder
-from methods.cachegen.rotation import find_rotation
-from methods.cachegen.sensitivity import Sensitivity
-from methods.cachegen.synthesis import IntegerSynthesis
+from methods.cachegen.codecs.rotation import find_rotation
+from methods.cachegen.training.sensitivity import Sensitivity
+from methods.cachegen.codecs.synthesis import IntegerSynthesis
 from tests.methods.cachegen.blocks import joined
 from tests.support.running import SMOLLM2_135M, load_engine, random_prompt
 
@@ -105,7 +105,7 @@ def test_groups_come_from_the_models_shape(shape, sizes):
 
 
 def test_gradients_predict_the_kl_of_a_small_change(engine_for, monkeypatch):
-    monkeypatch.setattr("methods.cachegen.sensitivity._DRAWS", 200)
+    monkeypatch.setattr("methods.cachegen.training.sensitivity._DRAWS", 200)
     engine, tokens = engine_for(), random_prompt(30)
     block = engine.encode(tokens[:24])
     noise = torch.randn(joined(block).shape, generator=torch.Generator().manual_seed(0)) * 0.01

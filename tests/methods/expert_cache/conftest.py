@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 
-from harness.job import ModelShelf
+from harness.runner.job import ModelShelf
 from tests.methods.expert_cache.support import SAMPLES
 
 

@@ -1,10 +1,10 @@
 """Made-up traces, and runs of tiny models."""
 
-from harness.data.base import Sample
+from harness.core.dataset import Sample
 from methods.expert_cache import ExpertCache
 from methods.expert_cache.geometry import Geometry
-from methods.expert_cache.replay import replay
-from methods.expert_cache.trace_builder import TraceBuilder
+from methods.expert_cache.replay.simulation import replay
+from methods.expert_cache.replay.trace_builder import TraceBuilder
 
 QUESTIONS = ["Hello there.", "Why is the sky blue, and the sunset red?", "Count to ten."]
 SAMPLES = [Sample(str(index), question, max_new_tokens=6 + 3 * index) for index, question in enumerate(QUESTIONS)]

@@ -6,9 +6,9 @@ import torch
 
 from benchmarks.shapes import QWEN15_MOE
 from harness.engine import Device, Request, generate
-from harness.engine.synthetic import save_weightless_model
+from harness.engine.model.synthetic import save_weightless_model
 from methods.expert_cache import ExpertCache
-from methods.expert_cache.runtime import CacheRuntime
+from methods.expert_cache.runtime.cache import CacheRuntime
 from tests.methods.expert_cache.support import on_demand
 from tests.support.running import load_engine, random_prompt
 from tests.support.tiny import MOE_FAMILIES

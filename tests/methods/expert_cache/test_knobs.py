@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.errors import UserError
+from harness.core.errors import UserError
 from harness.plan import plan_points
 from methods.expert_cache import ExpertCache
 from tests.methods.expert_cache.support import on_demand

@@ -11,7 +11,7 @@ import torch
 
 from harness.engine import Device
 from methods.expert_cache import ExpertCache
-from methods.expert_cache.runtime import CacheRuntime
+from methods.expert_cache.runtime.cache import CacheRuntime
 from tests.methods.expert_cache.support import on_demand
 
 

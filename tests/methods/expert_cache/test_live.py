@@ -7,14 +7,14 @@ from itertools import pairwise
 import pytest
 import torch
 
-from harness.data.base import Sample
+from harness.core.dataset import Sample
 from harness.engine import Device, Feed, Request, Runtime, generate
-from harness.models import ModelConfig
+from harness.core.models import ModelConfig
 from methods.expert_cache import ExpertCache
 from methods.expert_cache.policies import POLICIES
-from methods.expert_cache.predictors import RouterPredictor
-from methods.expert_cache.runtime import CacheRuntime
-from methods.expert_cache.slots import Slots
+from methods.expert_cache.runtime.predictors import RouterPredictor
+from methods.expert_cache.runtime.cache import CacheRuntime
+from methods.expert_cache.runtime.slots import Slots
 from methods.expert_cache.stride import Stride
 from tests.methods.expert_cache.support import on_demand, rate
 from tests.support.running import GRANITE, make_job, random_prompt, run_point

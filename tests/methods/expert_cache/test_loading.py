@@ -8,10 +8,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from harness.engine import Feed
-from harness.errors import UserError
+from harness.core.errors import UserError
 from methods.expert_cache import ExpertCache
-from methods.expert_cache.encodings import import_bitsandbytes
-from methods.expert_cache.runtime import CacheRuntime
+from methods.expert_cache.weights.encodings import import_bitsandbytes
+from methods.expert_cache.runtime.cache import CacheRuntime
 from tests.support.running import load_engine, random_prompt, stock_model
 from tests.support.tiny import MOE_FAMILIES
 
@@ -77,7 +77,7 @@ def test_importing_bitsandbytes_fetches_no_kernel(monkeypatch):
             from kernels import get_kernel  # noqa: F401
 
     before = sys.modules.get("kernels", "absent")
-    monkeypatch.setattr("methods.expert_cache.encodings.importlib", SimpleNamespace(import_module=import_module))
+    monkeypatch.setattr("methods.expert_cache.weights.encodings.importlib", SimpleNamespace(import_module=import_module))
     import_bitsandbytes()
     assert sys.modules.get("kernels", "absent") == before
 
@@ -91,7 +91,7 @@ def test_random_weights(tiny_model):
 
 
 def test_experts_that_need_converting_go_through_the_converter(tiny_model, monkeypatch):
-    monkeypatch.setattr("methods.expert_cache.checkpoint.Checkpoint.mapped_experts", lambda *_: None)
+    monkeypatch.setattr("methods.expert_cache.weights.checkpoint.Checkpoint.mapped_experts", lambda *_: None)
     assert_same_bits_as_resident(tiny_model("mixtral"))
 
 

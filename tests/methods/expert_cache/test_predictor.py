@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 import torch
 
-from harness import registry
-from harness.errors import UserError
+from harness.core import registry
+from harness.core.errors import UserError
 from methods.expert_cache import ExpertCache
-from methods.expert_cache.command import train_predictor
-from methods.expert_cache.examples import examples_for
-from methods.expert_cache.recipe import Recipe
+from methods.expert_cache.training.command import train_predictor
+from methods.expert_cache.training.examples import examples_for
+from methods.expert_cache.training.recipe import Recipe
 from methods.expert_cache.stored import read_header
 from methods.expert_cache.stride import HISTORY_MODES, INPUT_MODES, Stride
-from methods.expert_cache.training import held_out, train_networks
+from methods.expert_cache.training.fit import held_out, train_networks
 from tests.methods.expert_cache.support import SAMPLES, rate
 from tests.support.running import make_job, stock_model
 

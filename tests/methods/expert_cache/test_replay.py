@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from harness.data.base import Sample
-from harness.errors import UserError
+from harness.core.dataset import Sample
+from harness.core.errors import UserError
 from methods.expert_cache import ExpertCache
 from methods.expert_cache.policies import POLICIES
-from methods.expert_cache.replay import replay
-from methods.expert_cache.routing_log import read_routing_log
+from methods.expert_cache.replay.simulation import replay
+from methods.expert_cache.replay.routing_log import read_routing_log
 from methods.expert_cache.stored import write_stored
-from methods.expert_cache.trace import Trace
+from methods.expert_cache.replay.trace import Trace
 from tests.methods.expert_cache.support import on_demand, rate
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "expert_cache"
@@ -135,7 +135,7 @@ def test_broken_logs_are_refused(tmp_path, text, message):
 def test_a_stored_trace_replays_from_the_command_without_torch(tmp_path):
     script = f"""
 import sys, harness
-from harness.job import Job, ModelShelf
+from harness.runner.job import Job, ModelShelf
 from harness.plan import plan_points
 keys = ["expert_cache.mode=replay", "expert_cache.cache_trace_path={FIXTURES / "trace.safetensors"}", "cache_rate=1.0"]
 [point] = plan_points([*keys, "expert_cache.num_predict_expert_per_layer=0"])

@@ -3,10 +3,10 @@ from functools import cache
 
 import torch
 
-from harness.data.base import Sample
+from harness.core.dataset import Sample
 from harness.engine import KVBlock, Request, Runtime, Transport, generate
-from harness.method import Method, Seam
-from harness.shelf import ModelShelf
+from harness.core.method import Method, Seam
+from harness.runner.shelf import ModelShelf
 from methods.prompt_cache import PromptCache
 from methods.prompt_cache.dataset import with_assembly
 from methods.prompt_cache.pml.layout import Layout

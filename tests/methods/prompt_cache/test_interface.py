@@ -5,8 +5,8 @@ import json
 import pytest
 
 from harness.data.scoring import rescore
-from harness.errors import UserError
-from harness.point import Workload
+from harness.core.errors import UserError
+from harness.core.workload import Workload
 from methods.prompt_cache import Pml, PromptCache, Session, escape
 from tests.methods.prompt_cache.support import TOKENIZER, WORKED, Rounding
 from tests.support.running import make_job

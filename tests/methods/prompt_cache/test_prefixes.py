@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.data.base import Sample
+from harness.core.dataset import Sample
 from harness.engine import Prompter, Request, Runtime, generate
-from harness.point import Workload
+from harness.core.workload import Workload
 from methods.prompt_cache import PromptCache
 from methods.prompt_cache.prefixes import longest_prefix
 from methods.prompt_cache.store import Entry

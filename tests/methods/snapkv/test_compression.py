@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from harness.data.base import Sample
+from harness.core.dataset import Sample
 from harness.engine import Prompter, Request, generate
-from harness.point import Workload
+from harness.core.workload import Workload
 from methods.snapkv import SnapKV
 from methods.snapkv.runtime import SnapKVKeeper
 from methods.snapkv.selection import winners_and_window

@@ -1,8 +1,8 @@
 import pytest
 
-from harness.errors import UserError
-from harness.models import ModelFacts
-from harness.point import Workload
+from harness.core.errors import UserError
+from harness.core.models import ModelFacts
+from harness.core.workload import Workload
 from methods.snapkv import SnapKV
 
 THREE_LAYERS = ModelFacts("revision", {"num_hidden_layers": 3})

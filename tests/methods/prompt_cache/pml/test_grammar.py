@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness.errors import UserError
+from harness.core.errors import UserError
 from methods.prompt_cache import escape
 from methods.prompt_cache.pml.markup import MAX_CHARACTERS, MAX_DEPTH, MAX_ELEMENTS
 from tests.methods.prompt_cache.support import TOKENIZER, WORKED, lay_out, texts

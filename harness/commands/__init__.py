@@ -1,0 +1,1 @@
+"""Each subcommand's arguments."""

@@ -1,0 +1,1 @@
+"""The one adapter to Hydra. No other folder imports it."""

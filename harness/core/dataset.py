@@ -1,0 +1,74 @@
+"""What every data set and scorer provides."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, ClassVar
+
+Scalar = float | int | str | bool
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One request. Its last user turn is `context + question`, joined with nothing between."""
+
+    id: str
+    question: str
+    context: str = ""  # the reusable part: a document, or few-shot examples
+    history: tuple[tuple[str, str], ...] = ()  # earlier (role, text) turns; also reusable
+    chat: bool = True  # wrap in the model's chat template
+    answers: tuple[str, ...] = ()
+    category: str | None = None
+    max_new_tokens: int = 128
+    min_new_tokens: int = 0  # end tokens are suppressed until this many are out
+    stop: tuple[str, ...] = ()  # text that ends the output, once something other than whitespace precedes it
+    stop_at_newline_token: bool = False  # the newline token counts as an end token
+    token_ids: tuple[int, ...] | None = None  # the exact prompt, used in place of the text
+    meta: Mapping[str, Any] = field(default_factory=dict)  # for scorers and methods
+
+
+@dataclass(frozen=True)
+class Loaded:
+    samples: list[Sample]
+    figures: dict[str, Scalar] = field(default_factory=dict)  # per-point columns: rows skipped, templates used
+
+
+@dataclass(frozen=True)
+class Scored:
+    score: float | None = None  # 0 to 100
+    figures: dict[str, Scalar] = field(default_factory=dict)  # per-sample columns, averaged per point
+    reference: dict[str, Any] | None = None  # JSON kept in the record, enough to export or score it again
+
+
+class Scorer:
+    """Subclass and decorate with `harness.register` to offer it as `dataset.scorer`."""
+
+    name: ClassVar[str]
+
+    def __call__(self, output: str, answers: Sequence[str]) -> float:
+        """A score from 0 to 1."""
+        raise NotImplementedError
+
+
+@dataclass
+class Dataset:
+    """Subclass as a dataclass whose fields are the `dataset.*` keys, and decorate with `harness.register`."""
+
+    name: ClassVar[str]
+
+    def validate(self) -> None:
+        """Raises UserError while planning."""
+
+    def knobs(self) -> dict[str, Any]:
+        """The keys that apply. They become the columns `dataset.<key>`."""
+        return asdict(self)
+
+    def identity(self, limit: int | None, seed: int) -> dict[str, Any]:
+        """All that decides the samples and scores: the content of files, not their paths. Imports no torch."""
+        return self.knobs()
+
+    def load(self, limit: int | None, seed: int, tokenizer: Any) -> Loaded:
+        """`tokenizer` is the model's own, for data sets that are sized in tokens."""
+        raise NotImplementedError
+
+    def score(self, sample: Sample, output: str) -> Scored:
+        return Scored()

@@ -1,0 +1,74 @@
+"""The base class of a method's knobs. Imports no torch, so that planning can use it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from enum import Enum
+from typing import Any, ClassVar, Literal
+
+from harness.core.models import ModelFacts
+from harness.core.workload import Workload
+from harness.core.records import SampleRecord
+
+Timing = Literal["measured", "emulated", "modelled"]
+
+
+class Seam(Enum):
+    """A place where a method shapes the loop. In one point, each has at most one owner."""
+
+    WEIGHTS = "where weights live"
+    CONTEXT = "where the context's KV comes from"
+    TRANSPORT = "how the context's KV travels"
+    KEEP = "what is kept after prefill"
+    PROPOSE = "how a step proposes tokens"
+
+
+@dataclass
+class Method:
+    """Subclass as a dataclass whose fields are the knobs, and decorate with `harness.register`."""
+
+    name: ClassVar[str]
+    seams: ClassVar[frozenset[Seam]] = frozenset()
+    aliases: ClassVar[tuple[str, ...]] = ()  # knobs that are also top-level keys and bare CSV columns
+    commands: ClassVar[Mapping[str, str]] = {}  # subcommand -> "module:function", called with its arguments
+    self_check: ClassVar[Mapping[str, Any]] = {}  # neutral knobs, which must give the baseline's tokens
+
+    def validate(self, workload: Workload, model: ModelFacts | None, others: tuple["Method", ...]) -> None:
+        """Raises UserError, before any weights load. `model` is None in a dry run that cannot reach the hub."""
+
+    def knobs(self) -> dict[str, Any]:
+        """The knobs that apply, with the values in force. They become the columns `<name>.<knob>`."""
+        return asdict(self)
+
+    def identity(self) -> dict[str, Any]:
+        """All that can change the numbers. Add the digest of any file, and the revision of any model, a knob names."""
+        return self.knobs()
+
+    @property
+    def lossless(self) -> bool:
+        """Whether greedy tokens must equal the baseline's."""
+        return False
+
+    @property
+    def timing(self) -> Timing:
+        return "measured"
+
+    @property
+    def carries_state(self) -> bool:
+        """Whether one request affects the next. If so, an interrupted repeat starts again from its first sample."""
+        return False
+
+    def loader(self) -> Any:
+        """For the WEIGHTS seam: a `harness.engine.ModelLoader`. Points with equal loaders share one load."""
+        return None
+
+    def start(self, job: Any) -> Any:
+        """Builds the live side, a `harness.engine.Runtime`, untimed. Import torch in here, not at the top of the module."""
+        raise NotImplementedError
+
+    def replay(self, job: Any) -> Iterator[SampleRecord] | None:
+        """Records made without the generation loop, in the order of a live run; None to run live."""
+        return None
+
+    def stand_in_labels(self) -> dict[str, str] | None:
+        """`model` and `dataset` labels, where `replay` reads a foreign file and needs neither, nor a baseline."""
+        return None

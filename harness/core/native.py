@@ -1,0 +1,53 @@
+"""Compiles the sources in kernels/ for this host, once."""
+
+import ctypes
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Sequence
+from functools import cache
+
+from filelock import FileLock
+
+from harness.core.digest import digest, file_digest
+from harness.core.errors import UserError, require
+from harness.core.paths import shipped, user_cache
+
+_FLAGS = ("-std=c++17", "-O3", "-march=native", "-fopenmp", "-fPIC", "-shared")
+
+
+def compiler() -> list[str]:
+    """The command in $CXX, or `c++`."""
+    command = shlex.split(os.environ.get("CXX") or "c++")
+    require(shutil.which(command[0]), f"no C++ compiler ('{command[0]}' was not found): install g++, or set CXX")
+    return command
+
+
+def load_library(source_name: str, flags: Sequence[str] = ()) -> ctypes.CDLL:
+    """kernels/<source_name> as a shared library. ctypes releases the GIL during its calls."""
+    return _load(source_name, (*compiler(), *_FLAGS, *flags))
+
+
+@cache
+def _load(source_name: str, command: tuple[str, ...]) -> ctypes.CDLL:
+    folder = shipped("kernels")
+    sources = {path.name: file_digest(path) for path in folder.iterdir() if path.is_file()}
+    # The predefined macros name the compiler and the processor's features: a cluster's nodes share one cache.
+    macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull], source_name)
+    library = user_cache("kernels") / f"{digest([source_name, sources, command, sorted(macros.splitlines())])[:24]}.so"
+    with FileLock(library.with_suffix(".lock")):
+        if not library.exists():
+            unfinished = library.with_suffix(".tmp")
+            _run([*command, "-x", "c++", str(folder / source_name), "-o", str(unfinished)], source_name)
+            unfinished.replace(library)
+    return ctypes.CDLL(str(library))
+
+
+def _run(command: list[str], source_name: str) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]
+        cause = next((line for line in lines if "error" in line), lines[0])
+        raise UserError(f"{command[0]} could not compile kernels/{source_name}: {cause}")
+    return done.stdout

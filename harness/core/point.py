@@ -1,0 +1,18 @@
+"""A point: one resolved configuration."""
+
+from dataclasses import dataclass
+
+from harness.core.dataset import Dataset
+from harness.core.method import Method
+from harness.core.models import ModelConfig
+from harness.core.workload import Workload
+
+
+@dataclass(frozen=True)
+class Point:
+    id: str
+    baseline_id: str  # the id of the same model and workload with method=none
+    model: ModelConfig  # with its revision resolved
+    dataset: Dataset
+    workload: Workload
+    methods: tuple[Method, ...]  # empty for the baseline

@@ -1,0 +1,75 @@
+"""The records that a point stores. docs/formats.md describes the folder."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from harness.core.dataset import Scalar
+
+FORMAT = 1
+POINT_FILE = "point.json"
+ENVIRONMENT_FILE = "environment.json"
+SAMPLES_FILE = "samples.jsonl"
+OUTCOME_FILE = "outcome.json"
+LOG_FILE = "log.txt"
+
+
+@dataclass
+class PointRecord:
+    """point.json, written when the point is planned to run."""
+
+    point: str
+    baseline: str | None  # the baseline's id, whether or not it ran
+    columns: dict[str, Any]  # model, dataset, method, timing, lossless, the workload and every knob that applies
+    config: dict[str, Any]  # the resolved config
+    command: list[str]  # the arguments that reproduce the point
+    format: int = FORMAT
+
+
+@dataclass
+class Environment:
+    """environment.json, written when the point starts to run."""
+
+    hardware: str  # one line; timings are paired only where it is equal
+    details: dict[str, Any]  # versions, host, git state, model revision
+    format: int = FORMAT
+
+
+@dataclass
+class SampleRecord:
+    """One line of samples.jsonl. None means not measured; a failed sample has an error and no numbers."""
+
+    sample_id: str
+    repeat: int = 0
+    status: Literal["ok", "failed"] = "ok"
+    error: str | None = None
+    category: str | None = None
+    prompt_tokens: int | None = None
+    new_tokens: int | None = None
+    truncated: bool | None = None
+    output_text: str | None = None
+    output_ids: list[int] | None = None
+    finish_reason: str | None = None  # eos, stop or length
+    score: float | None = None
+    reference: dict[str, Any] | None = None
+    ttft_ms: float | None = None  # from the start of the batch to this row's first token
+    tpot_ms: float | None = None  # from the first token to the last, over new_tokens - 1
+    batch_ms: float | None = None  # the whole batch's time, over its rows: summed, it is the time spent generating
+    prepare_ms: float | None = None  # one-off work left out of the times above, over the batch's rows
+    kv_bytes: int | None = None  # this row's KV entries at the end of prefill
+    peak_memory_bytes: int | None = None  # the peak while the batch ran
+    active: bool | None = None  # whether every selected method acted; None for the baseline
+    paired: dict[str, Any] | None = None  # interleave=true: the baseline's ttft_ms, tpot_ms, batch_ms, new_tokens
+    figures: dict[str, Scalar] = field(default_factory=dict)  # per point: the mean, or for text the distinct values
+    ratios: dict[str, tuple[float, float]] = field(default_factory=dict)  # per point: summed tops over summed bottoms
+    format: int = FORMAT
+
+
+@dataclass
+class Outcome:
+    """outcome.json, written when the point ends. Without it the point is incomplete."""
+
+    status: Literal["ok", "failed"]
+    error: str | None = None  # one line
+    traceback: str | None = None
+    figures: dict[str, Scalar] = field(default_factory=dict)  # per-point columns: load_ms, setup_ms, rows skipped
+    format: int = FORMAT

@@ -1,0 +1,164 @@
+"""The config's keys and types, drawn from the dataclasses that own them, and the Hydra instance that composes them."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass, field, fields
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException
+from omegaconf import DictConfig, MissingMandatoryValue, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from harness.core import registry
+from harness.core.errors import UserError, require, unknown
+from harness.core.models import ModelConfig
+from harness.core.paths import shipped
+from harness.core.workload import Workload
+
+USER_PROVIDER = "command-line"
+Section = TypeVar("Section")
+
+
+@dataclass
+class Settings:
+    """The top-level keys that say how a sweep runs. They hold for all its points and change no numbers."""
+
+    sweep: str | None = None  # a grid file, by name or path
+    size: str | None = None  # one of that file's sizes; its first by default
+    output: str = "results/runs"
+    devices: Any = None  # GPUs, a worker each: [0,1], all, or [[0,1],[2,3]] to span; the first GPU by default
+    timeout: float | None = None  # seconds that one point may take
+    dry_run: bool = False
+    only_failed: bool = False  # run the failed points and no others
+    force: bool = False  # run finished points again
+    plugins: list[str] = field(default_factory=list)  # .py files or modules that register methods, data sets, scorers
+
+
+@dataclass
+class Selection:
+    method: str = "???"  # names joined by +, or none
+    baseline: bool = True  # also run each model and workload with method=none
+
+
+TOP_LEVEL = (Selection, Workload, Settings)
+
+
+def create_hydra(config_dir: str | None = None, config_path: str | None = None) -> Hydra:
+    """Unlike `hydra.main`, it leaves logging and Hydra's global instance alone, and puts the user's folder first."""
+    version.setbase("1.3")
+    search_path = create_config_search_path(str(Path(config_path or shipped("conf")).expanduser().resolve()))
+    if config_dir is not None:
+        folder = Path(config_dir).expanduser().resolve()
+        require(folder.is_dir(), f"--config-dir {config_dir} is not a folder")
+        search_path.prepend(USER_PROVIDER, f"file://{folder}", anchor="main")
+    store_defaults()
+    return Hydra("harness", ConfigLoaderImpl(search_path))
+
+
+def store_defaults() -> None:
+    """Offers Hydra what is registered now, as plain data: a cluster node unpickles it before it loads any plugin."""
+    root: dict[str, Any] = {"model": defaults(ModelConfig), "dataset": {}}
+    for section in TOP_LEVEL:
+        root |= defaults(section)
+    root |= alias_links()
+    for name, method in registry.methods().items():
+        free = name not in root and name not in ("none", "hydra") and name.isidentifier()
+        require(free, f"a method cannot be named '{name}': use letters, digits and _, and no name of another key")
+        root[name] = defaults(method)
+    store = ConfigStore.instance()
+    store.store("harness_defaults", root, provider="harness")
+    for name, dataset in registry.datasets().items():
+        store.store(name, {"name": name, **defaults(dataset)}, group="dataset", provider="harness")
+
+
+def aliases() -> dict[str, str]:
+    """Short keys, and the dotted keys that they stand for."""
+    return {alias: f"{name}.{alias}" for name, method in registry.methods().items() for alias in method.aliases}
+
+
+def alias_links() -> dict[str, str]:
+    """The aliases as a config holds them: interpolations of their knobs."""
+    return {alias: f"${{{key}}}" for alias, key in aliases().items()}
+
+
+def defaults(section: type) -> dict[str, Any]:
+    """Shared between callers, so not to be changed."""
+    return _typed(section)[1]
+
+
+def plain(config: DictConfig, resolve: bool = False) -> dict[str, Any]:
+    values = OmegaConf.to_container(config, resolve=resolve)
+    assert isinstance(values, dict)
+    return {str(key): value for key, value in values.items()}
+
+
+def build(section: type[Section], values: Mapping[str, Any], prefix: str = "") -> Section:
+    """An instance from plain values, each converted to its field's type."""
+    known = defaults(section)
+    for key in values.keys() - known.keys():
+        raise unknown("key", f"{prefix}{key}", [prefix + name for name in known])
+    given = known | dict(values)
+    return section(**{key: convert(section, key, value, prefix) for key, value in given.items()})
+
+
+def convert(section: type, key: str, value: Any, prefix: str) -> Any:
+    converted = _convert(section, key, json.dumps(value), prefix)
+    return deepcopy(converted) if isinstance(converted, list | dict) else converted
+
+
+def build_top_level(section: type[Section], config: Mapping[str, Any]) -> Section:
+    return build(section, {key: config[key] for key in defaults(section) if key in config})
+
+
+@contextmanager
+def one_line_errors(where: str = "") -> Iterator[None]:
+    """Turns what Hydra, OmegaConf and the YAML parser say about bad input into a UserError."""
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        text = str(error) or str(error.__cause__)
+        for detail in ("\n\n", "\nSee http", "\n    full_key"):
+            text = text.split(detail)[0]
+        raise UserError(where + " ".join(text.split())) from error
+
+
+@cache
+def _typed(section: type) -> tuple[DictConfig, dict[str, Any]]:
+    """A typed node in which to convert values, and the defaults that it first held."""
+    decorated = "__dataclass_fields__" in vars(section)
+    require(decorated or not _own_fields(section), f"{section.__name__} has knobs, so it needs @dataclass")
+    with one_line_errors(f"{section.__name__} cannot be a config: "):
+        node: DictConfig = OmegaConf.structured(section)
+    return node, plain(node)
+
+
+def _own_fields(section: type) -> list[str]:
+    hints = vars(section).get("__annotations__", {})
+    return [name for name, hint in hints.items() if "ClassVar" not in str(hint) and not hasattr(section.__base__, name)]
+
+
+@cache
+def _convert(section: type, key: str, encoded: str, prefix: str) -> Any:
+    """Cached by value, because a grid repeats its values and OmegaConf is slow."""
+    node, value = _typed(section)[0], json.loads(encoded)
+    if isinstance(value, str) and "${" in value:  # resolved already, so it is text
+        return value
+    try:
+        node[key] = value
+        return OmegaConf.to_object(node[key]) if OmegaConf.is_config(node[key]) else node[key]
+    except MissingMandatoryValue:
+        raise UserError(f"{prefix}{key} has no default: set it") from None
+    except OmegaConfBaseException:
+        kind = next(each.type for each in fields(section) if each.name == key)
+        expected = kind.__name__ if type(kind) is type else str(kind).replace(" | None", " or null")
+        raise UserError(f"{prefix}{key} must be of type {expected}, not {encoded}") from None

@@ -1,0 +1,1 @@
+"""One point's samples to records."""

@@ -1,0 +1,214 @@
+"""Runs one point and makes its records. torch is imported only once a model is needed."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from harness.core.dataset import Sample, Scalar
+from harness.core.errors import require
+from harness.core.method import Seam
+from harness.core.point import Point
+from harness.core.records import SampleRecord
+from harness.core.request import Completion, Request
+from harness.backends.base import Backend
+from harness.runner.shelf import ModelShelf
+
+if TYPE_CHECKING:
+    from harness.engine import Engine, ModelSource, Prompter, Runtime
+
+__all__ = ["Job", "ModelShelf"]
+
+_SEAMS_THAT_ALTER_KV = {Seam.CONTEXT, Seam.TRANSPORT, Seam.KEEP}
+
+
+class Job:
+    def __init__(self, point: Point, shelf: ModelShelf, artifacts: Path) -> None:
+        self.point = point
+        self.artifacts = artifacts  # shared between points, for what is costly to make again
+        self.figures: dict[str, Scalar] = {}  # per-point columns
+        self._shelf = shelf
+
+    @cached_property
+    def source(self) -> "ModelSource":
+        """The config and tokenizer, without the weights."""
+        return self._shelf.source(self.point)
+
+    @cached_property
+    def engine(self) -> "Engine":
+        engine, load_s = self._shelf.engine(self.point)
+        self.figures["load_ms"] = load_s * 1e3
+        self.figures["attention_kernel"] = "native" if engine.attention_kernel else "torch"
+        return engine
+
+    @cached_property
+    def samples(self) -> list[Sample]:
+        workload = self.point.workload
+        loaded = self.point.dataset.load(workload.limit, workload.seed, _LazyTokenizer(self))
+        require(loaded.samples, f"dataset={self.point.dataset.name} has no samples")
+        self.figures.update(loaded.figures)
+        return loaded.samples
+
+    @cached_property
+    def prompter(self) -> "Prompter":
+        from harness.engine import Prompter
+
+        return Prompter(self.source, self.point.workload)
+
+    @property
+    def requests(self) -> "Iterator[Request]":
+        """Tokenised as they are needed, so that memory does not grow with the data set."""
+        return map(self.prompter.request, self.samples)
+
+    @property
+    def total(self) -> int:
+        return len(self.samples) * self.point.workload.repeats
+
+    def restart_index(self, done: int) -> int:
+        """How many stored records lead to the same rest as an uninterrupted run: whole batches, or whole repeats."""
+        repeats, within = divmod(min(done, self.total), len(self.samples))
+        if any(method.carries_state for method in self.point.methods):
+            within = 0
+        return repeats * len(self.samples) + within - within % self.point.workload.batch_size
+
+    def records(self, start: int = 0) -> Iterator[list[SampleRecord]]:
+        """The records from the `start`-th on, a batch at a time."""
+        for method in self.point.methods:
+            if (replayed := method.replay(self)) is not None:
+                yield from ([record] for index, record in enumerate(replayed) if index >= start)
+                return
+        if start >= self.total:
+            return
+        first_repeat, skipped = divmod(start, len(self.samples))
+        with self._started() as backend:
+            for repeat in range(first_repeat, self.point.workload.repeats):
+                backend.reset()
+                for turn, requests in enumerate(self._batches(skipped), start=repeat):
+                    yield self._measure(backend, requests, repeat, baseline_first=turn % 2 == 0)
+                skipped = 0
+
+    def run_with(self, runtimes: "Sequence[Runtime]") -> list[SampleRecord]:
+        """The workload once, with these runtimes in place of the point's methods. They are reset after warm-up."""
+        from harness.backends.engine import EngineBackend
+
+        backend = EngineBackend(self.engine, self.point.workload, runtimes)
+        backend.warm_up(next(self._batches()))
+        backend.reset()
+        return [record for requests in self._batches() for record in self._records(backend.generate(requests), 0)]
+
+    @contextmanager
+    def _started(self) -> Iterator[Backend]:
+        from harness.backends.engine import EngineBackend
+
+        engine, point = self.engine, self.point
+        with ExitStack() as stack:
+            began = time.perf_counter()
+            runtimes: list[Runtime] = []
+            # The owner of the weights comes first: the others may need the model in order to start.
+            for method in sorted(point.methods, key=lambda method: Seam.WEIGHTS not in method.seams):
+                with engine.attached(tuple(runtimes)):
+                    runtimes.append(method.start(self))
+                stack.callback(runtimes[-1].close)
+            alters_kv = any(method.seams & _SEAMS_THAT_ALTER_KV and not method.lossless for method in point.methods)
+            backend = EngineBackend(engine, point.workload, runtimes, compares=point.workload.kl and alters_kv)
+            backend.warm_up(next(self._batches()))
+            if self._twin is not None:
+                self._twin.warm_up(next(self._batches()))
+            self.figures["setup_ms"] = (time.perf_counter() - began) * 1e3
+            engine.device.release()
+            yield backend
+
+    @cached_property
+    def _twin(self) -> Backend | None:
+        """The baseline, where it is timed beside the method."""
+        from harness.backends.engine import EngineBackend
+
+        if not (self.point.workload.interleave and self.point.methods):
+            return None
+        baseline = replace(self.point, methods=())
+        engine = self.engine if self._twin_shares_model else ModelShelf(self._shelf.spread).engine(baseline)[0]
+        return EngineBackend(engine, baseline.workload)
+
+    @property
+    def _twin_shares_model(self) -> bool:
+        return ModelShelf.key(replace(self.point, methods=())) == ModelShelf.key(self.point)
+
+    def _batches(self, skipped: int = 0) -> Iterator[list[Request]]:
+        size = self.point.workload.batch_size
+        for start in range(skipped, len(self.samples), size):
+            yield [self.prompter.request(sample) for sample in self.samples[start : start + size]]
+
+    def _measure(
+        self, backend: Backend, requests: list[Request], repeat: int, baseline_first: bool
+    ) -> list[SampleRecord]:
+        paired = self._time_twin(requests) if baseline_first else None
+        records = self._records(backend.generate(requests), repeat)
+        for record, timings in zip(records, paired or self._time_twin(requests), strict=False):
+            record.paired = timings
+            if not self._twin_shares_model:
+                record.peak_memory_bytes = None  # a second model was in memory
+        return records
+
+    def _time_twin(self, requests: list[Request]) -> list[dict[str, Any]]:
+        if self._twin is None:
+            return []
+        batch = self._twin.generate(requests)
+        return [_timings(completion, batch) for completion in batch]
+
+    def _records(self, batch: list[Completion], repeat: int) -> list[SampleRecord]:
+        return [self._record(completion, batch, repeat) for completion in batch]
+
+    def _record(self, completion: Completion, batch: list[Completion], repeat: int) -> SampleRecord:
+        request = completion.request
+        assert request.sample is not None
+        scored = self.point.dataset.score(request.sample, completion.text)
+        prepared = self.point.methods and completion.prepare_s is not None
+        return SampleRecord(
+            request.sample.id,
+            repeat,
+            category=request.sample.category,
+            prompt_tokens=len(request.prompt),
+            truncated=request.truncated,
+            output_text=completion.text,
+            output_ids=completion.output_ids,
+            finish_reason=completion.finish_reason,
+            score=scored.score,
+            reference=scored.reference,
+            prepare_ms=(completion.prepare_s or 0.0) * 1e3 if prepared else None,
+            kv_bytes=completion.kv_bytes,
+            peak_memory_bytes=completion.peak_memory_bytes,
+            active=completion.active,
+            figures=scored.figures | completion.figures,
+            ratios=completion.ratios,
+            **_timings(completion, batch),
+        )
+
+
+def _timings(completion: Completion, batch: list[Completion]) -> dict[str, Any]:
+    later_tokens = len(completion.output_ids) - 1
+    decode_ms = (completion.last_token_s - completion.first_token_s) * 1e3
+    return {
+        "new_tokens": len(completion.output_ids),
+        "ttft_ms": completion.first_token_s * 1e3,
+        "tpot_ms": decode_ms / later_tokens if later_tokens else None,
+        "batch_ms": max(other.last_token_s for other in batch) * 1e3 / len(batch),
+    }
+
+
+class _LazyTokenizer:
+    """Most data sets need no tokenizer, and a replay should not import transformers for their sake."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._job.source.tokenizer, name)
+
+    def render_chat(self, turns: Sequence[tuple[str, str]], add_generation_prompt: bool = True) -> str:
+        return self._job.prompter.render_chat(turns, add_generation_prompt)
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self._job.source.tokenizer(*arguments, **options)

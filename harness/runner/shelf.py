@@ -1,0 +1,62 @@
+"""Keeps a worker's model loaded from one point to the next."""
+
+import time
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from harness.core.digest import digest
+from harness.core.point import Point
+
+if TYPE_CHECKING:
+    from harness.engine import Engine, ModelLoader, ModelSource
+
+_FEWEST_COMPILED_TOKENS = 16  # so that drafts are verified by compiled code too
+
+
+class ModelShelf:
+    """Holds one model at a time. With `spread`, a model spans all visible GPUs."""
+
+    def __init__(self, spread: bool = False) -> None:
+        self.spread = spread
+        self._key: str | None = None
+        self._source: ModelSource | None = None
+        self._engine: Engine | None = None
+        self._load_s = 0.0
+        self._default_threads: int | None = None
+
+    @staticmethod
+    def key(point: Point) -> str:
+        """Points with equal keys share a load."""
+        workload = point.workload
+        return digest([asdict(point.model), workload.device, workload.dtype, workload.compile, repr(_loader(point))])
+
+    def source(self, point: Point) -> "ModelSource":
+        from harness.engine import ModelSource
+
+        if self._source is None or self._key != self.key(point):
+            self._engine, self._key = None, self.key(point)
+            self._source = ModelSource(point.model, point.workload.dtype)
+        return self._source
+
+    def engine(self, point: Point) -> "tuple[Engine, float]":
+        """The point's engine, and the seconds that it took to load."""
+        import torch
+
+        from harness.engine import Device, Engine
+
+        self._default_threads = self._default_threads or torch.get_num_threads()
+        torch.set_num_threads(point.workload.threads or self._default_threads)
+        source = self.source(point)
+        if self._engine is None:
+            device = Device(point.workload.device, self.spread)
+            device.release()
+            began = time.perf_counter()
+            self._engine = Engine(source, device, _loader(point))
+            self._load_s = time.perf_counter() - began
+        if point.workload.compile:
+            self._engine.compile(max(point.workload.batch_size, _FEWEST_COMPILED_TOKENS))
+        return self._engine, self._load_s
+
+
+def _loader(point: Point) -> "ModelLoader | None":
+    return next((loader for method in point.methods if (loader := method.loader()) is not None), None)

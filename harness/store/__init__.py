@@ -1,0 +1,1 @@
+"""Reads and writes every file of a results folder."""

@@ -1,0 +1,196 @@
+"""Writes the results folder. Every write to a point happens under that point's lock."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from harness.core.errors import UserError
+from harness.core.records import (
+    ENVIRONMENT_FILE,
+    LOG_FILE,
+    OUTCOME_FILE,
+    POINT_FILE,
+    SAMPLES_FILE,
+    Environment,
+    Outcome,
+    PointRecord,
+)
+from harness.store.reading import EXPECTED_RECORDS, Damaged, PointFolder, Status
+
+_GLANCE_S = 0.1  # longer than another process holds a lock just to look at a point
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"cannot write to {path}: {error.strerror}; once it can, the same command resumes") from error
+
+
+@dataclass(frozen=True)
+class PointWriter(PointFolder):
+    """A point's folder as the launcher sees it: what is damaged counts as missing, and is made again."""
+
+    def state(self) -> Status:
+        try:
+            status = self.status()
+            if status == "ok":
+                self.point()
+                return "ok" if self.count() >= (self.expected() or 0) else "incomplete"
+        except Damaged:
+            return "incomplete"
+        return status
+
+    def count(self) -> int:
+        """Whole lines of the sample log."""
+        return (self._bytes(SAMPLES_FILE) or b"").count(b"\n")
+
+    def expected(self) -> int | None:
+        environment = self.environment()
+        return environment.details.get(EXPECTED_RECORDS) if environment else None
+
+    def failed_at(self) -> int | None:
+        """Tells one failure from the next."""
+        with suppress(FileNotFoundError):
+            return (self.path / OUTCOME_FILE).stat().st_mtime_ns if self.state() == "failed" else None
+        return None
+
+    def resumable(self) -> tuple[int, Environment | None]:
+        """How many records are sound from the first on, and where they were made."""
+        sound = 0
+        try:
+            environment = self.environment()
+        except Damaged:
+            return 0, None
+        with suppress(ValueError):
+            for line in (self._bytes(SAMPLES_FILE) or b"").split(b"\n")[:-1]:
+                json.loads(line)
+                sound += 1
+        return sound, environment
+
+    def plan(self, record: PointRecord) -> None:
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._replace(POINT_FILE, record, durable=False)
+
+    def reopen(self) -> Path:
+        """Makes the point incomplete, and returns its log."""
+        with writing(self.path):
+            (self.path / OUTCOME_FILE).unlink(missing_ok=True)
+            (self.path / LOG_FILE).touch()
+        return self.path / LOG_FILE
+
+    def begin(self, environment: Environment, kept: int) -> None:
+        """Cuts the log first, so that no record is ever stored under another's environment."""
+        with writing(self.path):
+            with (self.path / SAMPLES_FILE).open("a+b") as file:
+                file.seek(0)
+                file.truncate(sum(len(file.readline()) for _ in range(kept)))
+            self._replace(ENVIRONMENT_FILE, environment)
+
+    def append(self, lines: list[str]) -> None:
+        with writing(self.path), (self.path / SAMPLES_FILE).open("a", encoding="utf-8") as file:
+            file.write("".join(line + "\n" for line in lines))
+
+    def finish(self, outcome: Outcome) -> None:
+        with writing(self.path):
+            if outcome.status == "ok":
+                with (self.path / SAMPLES_FILE).open("ab") as file:
+                    os.fsync(file.fileno())
+            else:
+                with (self.path / LOG_FILE).open("a", encoding="utf-8", errors="replace") as file:
+                    file.write(f"failed: {outcome.error}\n")
+            self._replace(OUTCOME_FILE, outcome)
+
+    def _replace(self, name: str, record: Any, durable: bool = True) -> None:
+        draft = self.path / f".{name}.new"
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(json.dumps(asdict(record), indent=1) + "\n")
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        draft.replace(self.path / name)
+
+
+@dataclass(frozen=True)
+class Store:
+    root: Path
+
+    @property
+    def artifacts(self) -> Path:
+        return self.root / "artifacts"
+
+    def point(self, point_id: str) -> PointWriter:
+        return PointWriter(self.root / point_id)
+
+    def replacement(self, point_id: str) -> PointWriter:
+        """Where a finished point runs again, out of readers' sight."""
+        return PointWriter(self.root / ".rerun" / point_id)
+
+    def claim(self, point_id: str, patience_s: float = 0) -> BaseFileLock | None:
+        """The point's lock, or None if another process holds it. The system frees it when its holder dies."""
+        with writing(self.root):
+            self._lock_file(point_id).parent.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self._lock_file(point_id))
+            try:
+                lock.acquire(timeout=patience_s)
+            except Timeout:
+                return None
+        return lock
+
+    def is_running(self, point_id: str) -> bool:
+        if not self._lock_file(point_id).exists():
+            return False
+        lock = self.claim(point_id)
+        if lock is not None:
+            lock.release()
+        return lock is None
+
+    def prepare(self, record: PointRecord, force: bool) -> None:
+        """Readies a point's folder. If another process holds the point, that one has done so."""
+        lock = self.claim(record.point, _GLANCE_S)
+        if lock is None:
+            return
+        try:
+            self.promote(record.point)
+            folder = self.point(record.point)
+            finished = folder.state() == "ok"
+            if force:
+                self._remove(self.replacement(record.point).path)
+            if force and finished:
+                self.replacement(record.point).plan(record)
+            elif not finished:
+                if force:
+                    self._remove(folder.path)
+                folder.plan(record)
+        finally:
+            lock.release()
+
+    def promote(self, point_id: str) -> None:
+        """Puts a finished replacement in the point's place. If a kill stops it halfway, the next call completes it."""
+        folder, replacement = self.point(point_id), self.replacement(point_id)
+        if replacement.state() == "ok":
+            self._remove(folder.path, then_move=replacement.path)
+
+    def _remove(self, path: Path, then_move: Path | None = None) -> None:
+        """A folder is renamed before it is deleted, so that no reader meets half of one."""
+        discarded = self.root / ".rerun" / f"{path.name}.old"
+        with writing(path):
+            discarded.parent.mkdir(exist_ok=True)
+            shutil.rmtree(discarded, ignore_errors=True)
+            if path.exists():
+                path.rename(discarded)
+            if then_move is not None:
+                then_move.rename(path)
+            shutil.rmtree(discarded, ignore_errors=True)
+
+    def _lock_file(self, point_id: str) -> Path:
+        return self.root / ".locks" / point_id

@@ -1,0 +1,1 @@
+"""The drafters, which guess the next tokens."""

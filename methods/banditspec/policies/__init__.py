@@ -1,0 +1,1 @@
+"""The policies, which choose each round's drafter and draft length."""

@@ -1,0 +1,1 @@
+"""Plays the rounds and reports them."""

@@ -1,0 +1,76 @@
+"""Builds the drafters, the policy and the quota that the knobs ask for."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from harness.engine import Engine, ModelSource
+from harness.core.errors import require
+from harness.core.models import ModelConfig
+from methods.banditspec import BanditSpec, sources
+from methods.banditspec.policies.bandits import BanditPolicy, Exp3Spec, Fixed, UcbSpec
+from methods.banditspec.drafters.corpus import Corpus, CorpusIndex
+from methods.banditspec.drafters.base import Drafter, FreeDrafter
+from methods.banditspec.drafters.eagle import EagleDrafter
+from methods.banditspec.drafters.head import read_head
+from methods.banditspec.drafters.indexes import LookupIndex, SuffixIndex
+from methods.banditspec.policies.informed import Informed
+from methods.banditspec.drafters.networks import ModelDrafter
+from methods.banditspec.policies.base import Policy
+from methods.banditspec.policies.quota import Quota
+from methods.banditspec.runtime.speculator import Speculator
+
+
+def assemble(knobs: BanditSpec, engine: Engine) -> Speculator:
+    drafters = {name: _drafter(name, knobs, engine) for name in knobs.drafters}
+    new_quota = None
+    if knobs.quota is not None:
+        new_quota = partial(Quota, knobs.quota, knobs.exploration_weight, knobs.gamma_from_quota)
+    return Speculator(knobs.arm_set, drafters, partial(_policy, knobs, drafters), new_quota)
+
+
+def _policy(knobs: BanditSpec, drafters: Mapping[str, Drafter]) -> Policy:
+    arms, timed = knobs.arm_set, knobs.reward_in_force == "throughput"
+    match knobs.policy:
+        case "fixed":
+            return Fixed(arms[0])
+        case "ucb":
+            return BanditPolicy(arms, lambda count, longest, _: UcbSpec(count, longest, knobs.delta), timed)
+        case "exp3":
+            return BanditPolicy(arms, Exp3Spec, timed)
+    return Informed(arms, drafters, timed, knobs.remember, knobs.quota)
+
+
+def _drafter(name: str, knobs: BanditSpec, engine: Engine) -> Drafter:
+    match name:
+        case "lookup":
+            return FreeDrafter(partial(LookupIndex, knobs.max_ngram))
+        case "suffix":
+            return FreeDrafter(SuffixIndex)
+        case "corpus":
+            texts = sources.corpus_texts(Path(str(knobs.corpus)).expanduser(), knobs.corpus_column)
+            encode = partial(engine.source.tokenizer.encode, add_special_tokens=False, verbose=False)
+            return FreeDrafter(partial(CorpusIndex, Corpus(map(encode, texts))))
+        case "model":
+            return ModelDrafter(_smaller_engine(knobs, engine), engine)
+    facts = sources.head_facts(knobs)
+    folder = ModelSource(ModelConfig(str(knobs.eagle_head), facts.revision)).checkpoint_folder()
+    sources.require_head_weights(str(knobs.eagle_head), folder)
+    return EagleDrafter(read_head(folder, facts.config), engine)
+
+
+def _smaller_engine(knobs: BanditSpec, target: Engine) -> Engine:
+    settings = replace(
+        target.source.settings,
+        id=str(knobs.draft_model),
+        revision=sources.draft_model_facts(knobs).revision,
+        tokenizer=None,
+        overrides={},
+    )
+    source = ModelSource(settings, str(target.dtype).removeprefix("torch."))
+    require(
+        source.tokenizer.get_vocab() == target.source.tokenizer.get_vocab(),
+        f"banditspec.draft_model {settings.id} has another vocabulary: its tokenizer differs from the model's",
+    )
+    return Engine(source, target.device)

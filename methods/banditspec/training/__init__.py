@@ -1,0 +1,1 @@
+"""Trains an EAGLE head."""

@@ -1,0 +1,49 @@
+"""`harness train-drafter`: fits an EAGLE head to a model's own answers."""
+
+import argparse
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from harness.core.errors import UserError, require
+from harness.runner.job import Job, ModelShelf
+from harness.plan import plan_points
+
+
+def train_drafter(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="harness train-drafter",
+        description="Has the model answer a data set's prompts, and fits an EAGLE head to its hidden states.",
+    )
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="the model and workload, as for a run")
+    parser.add_argument("-o", "--output", type=Path, required=True, help="a new folder, for banditspec.eagle_head")
+    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--learning-rate", type=float, help="by default 1 over the hidden size")
+    arguments = parser.parse_intermixed_args(argv)
+    folder, rate = arguments.output.expanduser(), arguments.learning_rate
+    require(arguments.epochs >= 1, f"--epochs must be 1 or more, not {arguments.epochs}")
+    require(rate is None or 0 < rate <= 1, f"--learning-rate must be above 0 and at most 1, not {rate}")
+    require(
+        not any(override.startswith("method=") for override in arguments.overrides),
+        "train-drafter runs the plain model: leave out method=",
+    )
+    points = plan_points([*arguments.overrides, "method=none"])
+    require(len(points) == 1, f"train-drafter takes one model and workload, not {len(points)}")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        require(not any(folder.iterdir()), f"{folder} is not empty: give a new folder")
+        scratch = TemporaryDirectory(dir=folder, prefix=".states-")
+    except OSError as error:
+        raise UserError(f"cannot write to {folder}: {error.strerror}") from error
+
+    from methods.banditspec.drafters.head import write_head
+    from methods.banditspec.training.fit import train_head
+
+    with scratch as states:
+        head = train_head(Job(points[0], ModelShelf(), Path(states)), Path(states), arguments.epochs, rate)
+    write_head(head, folder)
+    facts = head.config["training"]
+    print(
+        f"Trained on {facts['tokens']} tokens. On {facts['held_out_tokens']} held-out output tokens, "
+        f"the first draft is right {facts['held_out_agreement']:.1%} of the time.\n"
+        f"Use it with: method=banditspec banditspec.eagle_head={folder}"
+    )

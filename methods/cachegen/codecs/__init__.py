@@ -1,0 +1,1 @@
+"""The codecs: a chunk of KV to arrays and back."""

@@ -1,0 +1,157 @@
+"""This project's codec: decorrelate with a fitted basis, then quantise all components with one step."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+from harness.engine import KVBlock
+from harness.core.errors import require
+from methods.cachegen.codecs.basis import EXACT_TOKENS, Basis, by_token, to_units
+from methods.cachegen.codecs.codec import Arrays, Codec, ModelCard
+from methods.cachegen.entropy.rans import ABREAST, Layout, empty_floats, read_streams, stream_arrays
+from methods.cachegen.frames import Frame, deflated, require_sound
+from methods.cachegen.entropy.ladder import RUNGS_PER_OCTAVE, Ladder
+from methods.cachegen.codecs.synthesis import Synthesis, product_dtype
+
+STEPS = {1: 1.3, 2: 0.75, 3: 0.4, 4: 0.2}  # the basis scales a channel's mean variance to 1
+_EXACT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_RECENCY_POWER, _SENSITIVITY_POWER = 0.3, 0.25
+_COARSEST_OCTAVE, _FINEST_OCTAVE = -0.5, 4  # how far a token's step may move from the level's
+_DROPPED_BELOW = 0.1  # steps of RMS
+_KEPT_MULTIPLE = 64  # few distinct shapes, as the matrix libraries compile for each
+_STREAM_SYMBOLS = 3000  # a stream costs six bytes
+
+
+class Transform(Codec):
+    def __init__(self, model: ModelCard, device: torch.device, basis: Basis, recent_tokens: int) -> None:
+        super().__init__(model, device)
+        require(basis.model == model, f"the basis is for another model ({basis.model.id}, not {model.id})")
+        self.basis_id, self._rotation, self._recent_tokens = basis.id, basis.rotation, recent_tokens
+        self._mean, self._opening, self._probe = (each.to(device) for each in (basis.mean, basis.opening, basis.probe))
+        self._dtype = product_dtype(device)
+        self._groups = [
+            (group.units, group.analysis.to(device, self._dtype), Synthesis.fastest(group.synthesis, device))
+            for group in basis.groups
+        ]
+        self._ladder = Ladder(basis.cdf.to(device))
+
+    def encode(self, chunk: KVBlock, level: int, following: int) -> Arrays:
+        units = to_units(chunk, self._rotation).to(self.device)
+        exact = self._exact_tokens(units[:, 0], chunk.positions)
+        arrays = {
+            "exact": torch.cat([chunk.keys[:, :, :exact], chunk.values[:, :, :exact]], dim=3),
+            "exact_form": torch.tensor([exact, _EXACT_DTYPES.index(chunk.keys.dtype)], dtype=torch.uint8),
+        }
+        if exact == len(chunk):
+            return arrays
+        centred = units[:, exact:].sub_(self._mean[:, None])
+        step, shifts = torch.tensor([STEPS[level]], device=self.device), self._shifts(centred, following)
+        coded = [
+            self._encode_group(F.linear(by_token(centred[units]).to(self._dtype), analysis).float() / step, shifts)
+            for units, analysis, _ in self._groups
+        ]
+        means, rungs, data, lengths, places, excesses = zip(*coded, strict=True)
+        counts = [[len(each) for each in part] for part in (rungs, data, places)]
+        return arrays | {
+            "step": step,
+            "counts": torch.tensor(counts, dtype=torch.int32).T,
+            "shifts": deflated(shifts.to(torch.int8)),
+            "means": deflated(torch.cat(means)),
+            "rungs": deflated(torch.cat(rungs).to(torch.uint8)),
+            "places": torch.cat(places).int(),
+            "excesses": torch.cat(excesses),
+            **stream_arrays(torch.cat(data), torch.cat(lengths)),
+        }
+
+    def decode(self, frame: Frame, positions: torch.Tensor) -> KVBlock:
+        model, tokens = self.model, len(positions)
+        exact, form = frame.array("exact_form", torch.uint8, (2,)).tolist()
+        require_sound(exact <= tokens and form < len(_EXACT_DTYPES), "its exact tokens are at odds")
+        entries = empty_floats((model.layers, model.heads, tokens, self._mean.shape[1]), self.device)
+        entries[:, :, :exact] = frame.array("exact", _EXACT_DTYPES[form], entries[:, :, :exact].shape)
+        if exact < tokens:
+            self._decode_groups(frame, entries.flatten(0, 1)[:, exact:])
+            self._rotation.apply(entries[:, :, exact:, : model.key_size], positions[exact:])
+        return KVBlock(entries[..., : model.key_size], entries[..., model.key_size :], positions)
+
+    def _exact_tokens(self, first: torch.Tensor, positions: torch.Tensor) -> int:
+        """A text that was prefilled by itself opens like any other, at whatever position it was put."""
+        opens = (first - self._opening).square().sum() < (first - self._mean).square().sum() / 2
+        return min(EXACT_TOKENS if opens else max(EXACT_TOKENS - int(positions[0]), 0), len(positions))
+
+    def _shifts(self, centred: torch.Tensor, following: int) -> torch.Tensor:
+        """By how many rungs each token's step is finer than the level's."""
+        log_sensitivity = (centred @ self._probe[..., None]).sum(dim=(0, 2))
+        octaves = _SENSITIVITY_POWER * log_sensitivity / math.log(2)
+        ages = following + torch.arange(centred.shape[1], 0, -1, device=self.device)
+        octaves = (
+            octaves.clamp(min=_COARSEST_OCTAVE) + _RECENCY_POWER * (self._recent_tokens / ages).clamp(min=1).log2()
+        )
+        return (octaves.clamp(max=_FINEST_OCTAVE) * RUNGS_PER_OCTAVE).round().long()
+
+    def _encode_group(self, components: torch.Tensor, shifts: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """`components` is [tokens, components], in steps."""
+        mean_step = _mean_step(len(shifts))
+        means = (components.mean(dim=0) / mean_step).round().clamp(-(2**14), 2**14)
+        components -= means * mean_step
+        kept = _kept(components)
+        multiples = (components[:, :kept] / _token_steps(shifts)[:, None]).round_()
+        rungs = self._ladder.choose(multiples, shifts)
+        reach = self._ladder.reach(rungs, shifts)
+        clipped = multiples.clamp(-reach, reach)
+        excess = (multiples - clipped).flatten()
+        places = excess.nonzero()[:, 0]
+        data, lengths = self._layout(rungs, shifts).encode(clipped[None] + self._ladder.centre)
+        return means.short(), rungs, data, lengths, places, excess[places]
+
+    def _decode_groups(self, frame: Frame, units: torch.Tensor) -> None:
+        """Fills [units, tokens, width], which is then still to be rotated."""
+        tokens, device = units.shape[1], self.device
+        kept, sizes, outliers = frame.array("counts", torch.int32, (len(self._groups), 3)).T.tolist()
+        widths = [synthesis.width for _, _, synthesis in self._groups]
+        fits = all(0 < count <= width for count, width in zip(kept, widths, strict=True))
+        require_sound(fits and min(*sizes, *outliers) >= 0, "its counts are at odds")
+        step = frame.array("step", torch.float32, (1,)).to(device)
+        shifts = frame.inflated("shifts", torch.int8, (tokens,)).to(device).int()
+        means = frame.inflated("means", torch.int16, (sum(widths),)).to(device) * (step * _mean_step(tokens))
+        rungs = frame.inflated("rungs", torch.uint8, (sum(kept),)).to(device)
+        layouts = [self._layout(each, shifts) for each in rungs.split(kept)]
+        streams = [layout.streams for layout in layouts]
+        data, lengths = read_streams(frame, "", device)
+        require_sound((len(data), len(lengths)) == (sum(sizes), sum(streams)), "its streams are not all there")
+        places = frame.array("places", torch.int32, (sum(outliers),)).to(device).long().split(outliers)
+        excesses = frame.array("excesses", torch.float32, (sum(outliers),)).to(device).split(outliers)
+        steps, centre = step * _token_steps(shifts), shifts.new_tensor([self._ladder.centre])
+        coded = zip(
+            layouts, data.split(sizes), lengths.split(streams), places, excesses, means.split(widths), strict=True
+        )
+        for (group, _, synthesis), (layout, *stream, at, excess, mean) in zip(self._groups, coded, strict=True):
+            components = layout.decode(stream[0], stream[1], centre, steps[None])[0]
+            if len(at):
+                require_sound(0 <= at.min() <= at.max() < components.numel(), "an outlier lies outside it")
+                components.view(-1).index_add_(0, at, excess * steps[at // components.shape[1]])
+            channels = synthesis.of_tokens(components, steps)
+            offset = self._mean[group] + synthesis.channels(mean).view_as(self._mean[group])
+            units[group].copy_(channels.view(tokens, -1, units.shape[2]).transpose(0, 1)).add_(offset[:, None])
+
+    def _layout(self, rungs: torch.Tensor, shifts: torch.Tensor) -> Layout:
+        tokens, channels = len(shifts), len(rungs)
+        width = min(-(-tokens * channels // (_STREAM_SYMBOLS * ABREAST)) * ABREAST, channels)
+        return Layout(self._ladder.tables, rungs[None], shifts[None], tokens, width)
+
+
+def _kept(components: torch.Tensor) -> int:
+    """Reverse water-filling: the trailing components lie below the step, and cost neither bits nor time."""
+    above = (components.square().mean(dim=0) > _DROPPED_BELOW**2).nonzero()
+    last = int(above[-1]) if len(above) else 0
+    return min((last // _KEPT_MULTIPLE + 1) * _KEPT_MULTIPLE, components.shape[1])
+
+
+def _token_steps(shifts: torch.Tensor) -> torch.Tensor:
+    return (-shifts / RUNGS_PER_OCTAVE).exp2()
+
+
+def _mean_step(tokens: int) -> float:
+    """A short chunk's means are coarse, so that they cost it no more than they save."""
+    return 4 / tokens**0.5

@@ -1,0 +1,155 @@
+"""Entropy coding of [planes, tokens, channels] symbols, on the device that holds the tables."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from methods.cachegen.frames import Frame, require_sound
+from methods.cachegen.entropy.launch import launch
+
+TOTAL = 1 << 16  # of a table's frequencies
+MOST_STREAM_SYMBOLS = 32000  # at two bytes each, a stream's length still fits 16 bits
+_GUIDE_BUCKETS = 256
+_PADDING = 4  # after the last stream, as the decoder looks ahead
+ABREAST = 32  # the host decodes fastest where channels and width are multiples of this
+
+
+class Tables:
+    """Cumulative frequencies, [tables, alphabet + 1], from 0 to TOTAL. No one symbol may have it all."""
+
+    def __init__(self, cdf: torch.Tensor) -> None:
+        self.cdf = cdf.short().contiguous()  # modulo TOTAL
+        self.sizes = {"tables": len(cdf), "alphabet": cdf.shape[1] - 1}
+
+    @classmethod
+    def from_counts(cls, counts: torch.Tensor, tokens: int) -> "Tables":
+        """The released code's tables, in which every symbol can be coded. `counts` is [tables, alphabet]."""
+        alphabet = counts.shape[1]
+        wide_enough = torch.int32 if tokens * TOTAL < 2**31 else torch.int64
+        below = F.pad(counts.cumsum(dim=1, dtype=wide_enough), (1, 0))
+        cdf = (TOTAL - 1 - alphabet) * below // tokens + torch.arange(alphabet + 1).to(below)
+        cdf[:, -1] = TOTAL
+        return cls(cdf)
+
+    @cached_property
+    def guide(self) -> torch.Tensor:
+        guide = self.cdf.new_empty(len(self.cdf) * _GUIDE_BUCKETS + 1)
+        launch("rans_guide", len(self.cdf), self.sizes, cdf=self.cdf, guide=guide)
+        return guide
+
+
+def empty_floats(shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    """NumPy asks the system for huge pages. Faulting small ones in would take as long as decoding does."""
+    return torch.from_numpy(np.empty(shape, np.float32)) if device.type == "cpu" else torch.empty(shape, device=device)
+
+
+def count_symbols(symbols: torch.Tensor, alphabet: int) -> torch.Tensor:
+    """[planes × channels, alphabet]: how often each symbol occurs in each channel."""
+    channels = symbols.shape[2]
+    firsts = torch.arange(channels, device=symbols.device) * alphabet
+    counts = [torch.bincount((plane + firsts).flatten(), minlength=channels * alphabet) for plane in symbols]
+    return torch.cat(counts).view(-1, alphabet)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How symbols are dealt to streams, and which table codes each: its channel's plus its token's shift."""
+
+    tables: Tables
+    channel_tables: torch.Tensor  # [planes, channels]
+    token_shifts: torch.Tensor  # [planes, tokens]
+    segment: int  # tokens after which streams restart
+    width: int  # streams to a segment
+
+    def __post_init__(self) -> None:
+        planes, tokens, channels = self.shape
+        fits = len(self.channel_tables) == planes and 0 < self.width <= channels and self.segment > 0
+        if not fits or min(self.segment, tokens) * -(-channels // self.width) > MOST_STREAM_SYMBOLS:
+            raise ValueError(f"no streams of {self.segment} tokens, {self.width} abreast, for {self.shape} symbols")
+
+    @classmethod
+    def by_channel(cls, tables: Tables, shape: tuple[int, ...], segment: int) -> "Layout":
+        """A table and a stream for each channel of each plane."""
+        planes, tokens, channels = shape
+        own = torch.arange(planes * channels, device=tables.cdf.device).view(planes, channels)
+        return cls(tables, own, own.new_zeros(planes, tokens), segment, channels)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        planes, tokens = self.token_shifts.shape
+        return planes, tokens, self.channel_tables.shape[1]
+
+    @property
+    def streams(self) -> int:
+        planes, tokens, _ = self.shape
+        return planes * -(-tokens // self.segment) * self.width
+
+    def encode(self, symbols: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The streams' bytes, end to end, and the length of each."""
+        _require_shape(symbols, self.shape)
+        symbols = symbols.short().contiguous()
+        lengths = self._run("rans_encode", symbols=symbols)
+        if lengths.min() < 0:
+            raise ValueError("a symbol has no frequency in its table")
+        offsets = _offsets(lengths)
+        data = symbols.new_zeros(int(offsets[-1]) + _PADDING, dtype=torch.uint8)
+        self._run("rans_encode", symbols=symbols, data=data, offsets=offsets)
+        return data, lengths
+
+    def decode(
+        self, data: torch.Tensor, lengths: torch.Tensor, centres: torch.Tensor, scales: torch.Tensor
+    ) -> torch.Tensor:
+        """(symbol − centre) × scale in float32, for [planes] centres and [planes, tokens] scales."""
+        _require_shape(centres, self.shape[:1])
+        _require_shape(scales, self.shape[:2])
+        require_sound(lengths.shape == (self.streams,) and len(data) >= _PADDING, "its streams are not all there")
+        values = empty_floats(self.shape, data.device)
+        results = self._run(
+            "rans_decode",
+            guide=self.tables.guide,
+            data=data,
+            offsets=_offsets(lengths),
+            centres=centres.int().contiguous(),
+            scales=scales.float().contiguous(),
+            values=values,
+        )
+        require_sound(not results.any(), "its symbols do not decode")
+        return values
+
+    def _run(self, kernel: str, **buffers: torch.Tensor) -> torch.Tensor:
+        sizes = dict(zip(("planes", "tokens", "channels"), self.shape, strict=True)) | self.tables.sizes
+        sizes |= {"segment": self.segment, "width": self.width, "size": len(buffers.get("data", ()))}
+        results = self.tables.cdf.new_empty(self.streams, dtype=torch.int32)
+        launch(
+            kernel,
+            self.streams,
+            sizes,
+            cdf=self.tables.cdf,
+            channel_tables=self.channel_tables.int().contiguous(),
+            token_shifts=self.token_shifts.int().contiguous(),
+            results=results,
+            **buffers,
+        )
+        return results
+
+
+def _offsets(lengths: torch.Tensor) -> torch.Tensor:
+    return F.pad(lengths.long().cumsum(dim=0), (1, 0))
+
+
+def _require_shape(tensor: torch.Tensor, shape: tuple[int, ...]) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"expected the shape {shape}, not {tuple(tensor.shape)}")
+
+
+def stream_arrays(data: torch.Tensor, lengths: torch.Tensor, prefix: str = "") -> dict[str, torch.Tensor]:
+    """What `Layout.encode` gave, as a frame's arrays."""
+    return {f"{prefix}data": data, f"{prefix}lengths": lengths.to(torch.uint16)}
+
+
+def read_streams(frame: Frame, prefix: str, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    data, lengths = frame.array(f"{prefix}data", torch.uint8), frame.array(f"{prefix}lengths", torch.uint16)
+    return data.to(device), lengths.int().to(device)

@@ -1,0 +1,1 @@
+"""Streams a context over a link while a request waits."""

@@ -1,0 +1,1 @@
+"""Fits the transform codec's basis to a model."""

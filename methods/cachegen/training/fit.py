@@ -1,0 +1,83 @@
+"""Fits the transform codec's basis to a model."""
+
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+from harness.core.digest import digest
+from harness.engine import Engine, Prompter
+from harness.core.errors import require
+from harness.core.paths import user_cache
+from harness.core.workload import Workload
+from methods.cachegen.codecs.basis import Basis, Group, to_units
+from methods.cachegen.training.calibration import read_calibration
+from methods.cachegen.codecs.codec import ModelCard
+from methods.cachegen.entropy.ladder import ladder_cdf
+from methods.cachegen.codecs.rotation import find_rotation
+from methods.cachegen.training.statistics import Effects, Moments
+
+_RECIPE = 1  # part of a cached basis's name: raise it when fitting changes
+_FEWEST_TOKENS = 512
+_WINDOW_TOKENS = 1200
+_GROUP_CHANNELS = 1280  # wider groups save bits, but decoding takes a product of this length for every value
+_MEASURED_WINDOWS = 4
+
+
+def cached_basis(engine: Engine, calibration: str | None = None) -> Path:
+    """The basis for this model and text, fitted on first use."""
+    text = read_calibration(calibration)
+    name = digest([_RECIPE, ModelCard.of(engine).id, str(engine.dtype), engine.device.kind, text])[:24]
+    path = user_cache("cachegen") / f"{name}.basis"
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            fit_basis(engine, text).save(path)
+            engine.device.release()
+    return path
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def fit_basis(engine: Engine, text: str) -> Basis:
+    model, windows = ModelCard.of(engine), _windows(engine, text)
+    rotation = find_rotation(engine, windows[0][-1])
+    moments = Moments(_group_units(model))
+    effects = Effects(engine, model, rotation)
+    for index, tokens in enumerate(windows):
+        block = engine.encode(tokens)
+        units = to_units(block, rotation)
+        moments.add(units)
+        if index % -(-len(windows) // _MEASURED_WINDOWS) == 0:
+            effects.add(block, units, tokens)
+    mean, variance = moments.mean(), moments.variance()
+    require(variance.isfinite().all(), f"the model's KV cache is not finite in {engine.dtype}")
+    metric = effects.metric(variance)
+    groups = [_decorrelate(units, moments.covariance(units), metric[units]) for units in moments.groups]
+    return Basis(model, rotation, mean, moments.opening(), effects.probe(variance), groups, ladder_cdf())
+
+
+def _windows(engine: Engine, text: str) -> list[list[int]]:
+    """The text in equal parts, each begun as the tokenizer begins a prompt."""
+    tokenizer = engine.source.tokenizer
+    tokens = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+    require(len(tokens) >= _FEWEST_TOKENS, f"a basis needs {_FEWEST_TOKENS} tokens of text or more, not {len(tokens)}")
+    lead = [token for token in tokenizer("").input_ids[:1] if token == tokenizer.bos_token_id]
+    longest = min(_WINDOW_TOKENS, Prompter(engine.source, Workload()).context_limit or _WINDOW_TOKENS) - len(lead)
+    count = -(-len(tokens) // longest)
+    return [lead + tokens[a:b] for a, b in pairwise(len(tokens) * part // count for part in range(count + 1))]
+
+
+def _group_units(model: ModelCard) -> list[slice]:
+    """Whole layers where they fit, else equal shares of a layer's heads."""
+    most, units = max(_GROUP_CHANNELS // (model.key_size + model.value_size), 1), model.layers * model.heads
+    size = most // model.heads * model.heads or max(n for n in range(1, most + 1) if model.heads % n == 0)
+    return [slice(start, min(start + size, units)) for start in range(0, units, size)]
+
+
+def _decorrelate(units: slice, covariance: torch.Tensor, metric: torch.Tensor) -> Group:
+    """Principal axes in the space where squared error is the expected harm, so that one step suits all."""
+    lower = torch.linalg.cholesky(metric)
+    weigh, unweigh = torch.block_diag(*lower), torch.block_diag(*torch.linalg.inv(lower))
+    axes = torch.linalg.eigh(weigh.T @ covariance @ weigh).eigenvectors.flip(1)
+    return Group(units, (weigh @ axes).T.cpu(), (axes.T @ unweigh).cpu())

@@ -1,0 +1,1 @@
+"""Records routing traces, and replays them without the model."""

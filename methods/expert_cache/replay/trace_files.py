@@ -1,0 +1,61 @@
+"""Finds a point's trace: the file that it names, or one that the first point to need it records."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from filelock import FileLock
+
+from harness.core.digest import digest, file_digest
+from harness.core.errors import require
+from methods.expert_cache.knobs import ExpertCache
+from methods.expert_cache.replay.routing_log import read_routing_log
+from methods.expert_cache.replay.trace import Trace
+
+if TYPE_CHECKING:
+    from harness.runner.job import Job
+
+
+def given_trace(knobs: ExpertCache) -> Trace:
+    path = knobs.trace_file
+    assert path is not None
+    require(path.is_file(), f"trace file {path} does not exist")
+    return _read(read_routing_log if knobs.reads_routing_log else Trace.read, path, path.stat().st_ctime_ns)
+
+
+def trace_for(knobs: ExpertCache, job: "Job") -> Trace:
+    if knobs.trace_file is not None:
+        return given_trace(knobs)
+
+    def record(path: Path) -> None:
+        from methods.expert_cache.replay.recording import record_trace
+
+        record_trace(knobs, job).write(path)
+
+    trained = file_digest(knobs.predictor_file) if knobs.prefetches and knobs.predictor_file else None
+    path = recorded_once(job, "trace", [knobs.expert_bits, asdict(knobs.stride()), trained], record)
+    job.figures["trace"] = path.name
+    return _read(Trace.read, path, path.stat().st_ctime_ns)
+
+
+def artifact(job: "Job", name: str) -> Path:
+    folder = job.artifacts / "expert_cache"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / name
+
+
+def recorded_once(job: "Job", kind: str, settings: object, record: Callable[[Path], None]) -> Path:
+    """Points with one model and workload share the file, across processes too."""
+    path = artifact(job, f"{kind}-{job.point.baseline_id}-{digest(settings)[:8]}.safetensors")
+    if not path.exists():
+        with FileLock(path.with_suffix(".lock")):
+            if not path.exists():
+                record(path)
+    return path
+
+
+@lru_cache(maxsize=1)
+def _read(reader: Callable[[Path], Trace], path: Path, _changed_ns: int) -> Trace:
+    return reader(path)

@@ -1,0 +1,1 @@
+"""The live cache: slots, the link that fills them, and the predictors."""

@@ -1,0 +1,40 @@
+"""Finds the parts of a stock model that hold and surround its routed experts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from harness.engine import ExpertLayer, expert_layers
+from harness.core.errors import require
+
+
+def moe_layers(model: Any) -> list[ExpertLayer]:
+    layers = expert_layers(model)
+    require(layers, f"{model.config.model_type} models have no routed experts behind transformers' experts interface")
+    return layers
+
+
+def block_name(model: torch.nn.Module, layer: ExpertLayer) -> str:
+    """The decoder block: the ancestor that is an item of a list of modules."""
+    name = layer.name
+    while not isinstance(model.get_submodule(parent := name.rpartition(".")[0]), torch.nn.ModuleList):
+        name = parent
+    return name
+
+
+def decoder_blocks(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """All of them, dense ones too."""
+    stack = block_name(model, moe_layers(model)[0]).rpartition(".")[0]
+    return {f"{stack}.{name}": block for name, block in model.get_submodule(stack).named_children()}
+
+
+def attention_of(block: torch.nn.Module) -> torch.nn.Module:
+    found = [module for module in block.modules() if type(module).__name__.endswith("Attention")]
+    require(found, f"{type(block).__name__} has no attention module whose input a predictor could read")
+    return found[0]
+
+
+def hidden_input(arguments: tuple[torch.Tensor, ...], options: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    """A block's or an attention module's input, [packed tokens, hidden size]."""
+    return (arguments[0] if arguments else options["hidden_states"])[0]

@@ -1,0 +1,155 @@
+"""The live cache."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from time import perf_counter
+
+from torch.utils.hooks import RemovableHandle
+
+from harness.engine import Batch, Engine, ExpertSource, Pass, Routing
+from harness.core.errors import require
+from methods.expert_cache.runtime.blocks import decoder_blocks
+from methods.expert_cache.counts import Counts, row_figures, row_ratios
+from methods.expert_cache.knobs import ExpertCache
+from methods.expert_cache.runtime.learned import LearnedPredictor
+from methods.expert_cache.runtime.link import BackgroundLink, InlineLink
+from methods.expert_cache.runtime.predictors import Predictor, RouterPredictor, Scores, Sink
+from methods.expert_cache.scheduler import Scheduler
+from methods.expert_cache.runtime.slots import Slots
+from methods.expert_cache.weights.slow_tier import SlowTier, pieces_of
+from methods.expert_cache.timeline import Timeline
+from methods.expert_cache.replay.trace import Trace
+
+
+class CacheRuntime(ExpertSource):
+    def __init__(
+        self, engine: Engine, knobs: ExpertCache, timeline: Timeline | None = None, trace: Trace | None = None
+    ) -> None:
+        """`trace` is the future that the `min` policy reads."""
+        self._knobs, self._device, self._timeline, self._trace = knobs, engine.device, timeline, trace
+        self._tier: SlowTier = engine.model.slow_tier
+        capacities = self._tier.geometry.capacities(knobs.cache_rate, knobs.per_layer_cache)
+        self.slots = Slots(self._tier, sum(capacities), engine.device)
+        self._predictor = build_predictor(engine, knobs, self._guess)
+        self._hooks = _time_modules(engine, timeline) if timeline and knobs.module_trace_event else []
+        self._stage, self._pass_began = "aside", 0.0
+        self._foretold: Iterator[list[int]] | None = None  # unset in warm-up, which is in no trace
+        self._link = self._new_link()
+
+    def reset(self) -> None:
+        self._link.close()
+        self._link = self._new_link()
+        self._foretold = self._trace.routings() if self._trace else None
+
+    def prepare(self, batch: Batch) -> None:
+        self._predictor.prepare(batch)
+
+    def before_pass(self, current: Pass) -> None:
+        self._stage, self._pass_began = current.stage, perf_counter()
+        if current.stage != "aside":
+            self._link.begin_pass(current.stage)
+        self._predictor.before_pass(current)
+
+    def run_experts(self, layer: int, routing: Routing) -> None:
+        if self._stage == "aside":
+            self._run_aside(layer, routing)
+            return
+        if self._foretold:
+            require(
+                next(self._foretold, None) == routing.experts,
+                "cache_policy=min needs a trace of this very run, and the routing has left the one recorded",
+            )
+        for expert, slot in self.serve(layer, routing):
+            routing.run(expert, self.slots.weights(slot))
+
+    def serve(self, layer: int, routing: Routing) -> Iterator[tuple[int, int]]:
+        """Each chosen expert and its slot, which holds it whole until the next is asked for."""
+        link, first_key = self._link, layer * self._tier.geometry.experts
+        keys = link.route(layer, routing.experts)
+        if self._stage == "decode":
+            self._predictor.routed(layer, routing)
+        for key in keys:
+            load = link.acquire(key)
+            began = perf_counter()
+            yield key - first_key, load.slot
+            if self._timeline:
+                self._timeline.expert(key, began, perf_counter())
+            self.slots.mark_read(load.slot)
+            link.release(load)
+
+    def after_pass(self, current: Pass) -> None:
+        self._predictor.after_pass(current)
+        if self._timeline:
+            self._timeline.forward_pass(current.stage, self._pass_began, perf_counter())
+
+    def end_batch(self) -> dict[str, Counts]:
+        return self._link.end_batch()
+
+    def finish(self, batch: Batch) -> None:
+        stages = self.end_batch()
+        for row in batch.rows:
+            row.ratios |= row_ratios(stages, len(batch.rows))
+            row.figures |= row_figures(stages, len(batch.rows))
+            row.mark_active(True)
+        if self._timeline:
+            self._timeline.flush()
+
+    def close(self) -> None:
+        self._link.close()
+        self._predictor.close()
+        self.slots.free()
+        for hook in self._hooks:
+            hook.remove()
+
+    def _new_link(self) -> InlineLink:
+        if self._timeline:
+            self._timeline.restart(perf_counter())
+        future = self._trace.future if self._trace else None
+        scheduler = Scheduler(self._knobs, self._tier.geometry, perf_counter, future)
+        return (BackgroundLink if self._knobs.overlaps else InlineLink)(scheduler, self.slots, self._timeline)
+
+    def _guess(self, _moment: int, predict: Callable[[], Scores]) -> None:
+        for layer, scores in predict().items():
+            self._link.guess(layer, scores)
+
+    def _run_aside(self, layer: int, routing: Routing) -> None:
+        """Through a slot that exists only for this call, so that the cache is left as it was."""
+        tier = self._tier
+        [slot] = tier.empty_slots(1, self._device)
+        for expert in routing.experts:
+            sources = tier.pieces[layer * tier.geometry.experts + expert]
+            for target, source in zip(pieces_of(slot), sources, strict=True):
+                target.copy_(source, non_blocking=True)
+            routing.run(expert, tier.encoding.decode(slot))
+
+
+def smallest_cache(engine: Engine) -> CacheRuntime:
+    """For recording: room for one token's experts, loaded on demand, resident ones first."""
+    geometry = engine.model.slow_tier.geometry
+    rate = geometry.top_k / geometry.experts
+    return CacheRuntime(engine, ExpertCache(cache_rate=rate, num_predict_expert_per_layer=0, reorder_experts=True))
+
+
+def build_predictor(engine: Engine, knobs: ExpertCache, sink: Sink) -> Predictor:
+    if not knobs.prefetches:
+        return Predictor()
+    if knobs.predictor_file is None:
+        return RouterPredictor(engine, knobs.stride(), sink)
+    return LearnedPredictor(engine, knobs.stride(), knobs.predictor_file, sink)
+
+
+def _time_modules(engine: Engine, timeline: Timeline) -> list[RemovableHandle]:
+    began: dict[str, float] = {}
+
+    def enter(name: str, *_: object) -> None:
+        began[name] = perf_counter()
+
+    def leave(name: str, *_: object) -> None:
+        timeline.module(name, began[name], perf_counter())
+
+    hooks = []
+    for path, block in decoder_blocks(engine.model).items():
+        for name, module in block.named_children():
+            hooks.append(module.register_forward_pre_hook(partial(enter, f"{path}.{name}")))
+            hooks.append(module.register_forward_hook(partial(leave, f"{path}.{name}")))
+    return hooks

@@ -1,0 +1,176 @@
+"""Carries out a scheduler's transfers, one at a time, and no faster than `link_gbps`."""
+
+import threading
+import time
+from collections.abc import Sequence
+from queue import SimpleQueue
+from time import perf_counter
+
+import torch
+
+from methods.expert_cache.counts import Counts
+from methods.expert_cache.scheduler import Load, Scheduler, Transfer
+from methods.expert_cache.runtime.slots import Slots
+from methods.expert_cache.timeline import Timeline
+
+_SLEEP_ERROR_S = 2e-4
+
+
+def wait_until(due_s: float) -> None:
+    """Spins through the last stretch: a sleep ends late, which would slow the link below its setting."""
+    if (spare_s := due_s - perf_counter() - _SLEEP_ERROR_S) > 0:
+        time.sleep(spare_s)
+    while perf_counter() < due_s:
+        pass
+
+
+class InlineLink:
+    """Copies in the computing thread, so nothing overlaps. Computation talks to the scheduler through its link."""
+
+    def __init__(self, scheduler: Scheduler, slots: Slots, timeline: Timeline | None) -> None:
+        self._scheduler, self._slots, self._timeline = scheduler, slots, timeline
+        self._seconds_per_byte = scheduler.knobs.seconds_per_byte
+
+    def begin_pass(self, stage: str) -> None:
+        self._scheduler.begin_pass(stage)
+
+    def guess(self, layer: int, scores: Sequence[float]) -> None:
+        self._scheduler.guess(layer, scores)
+
+    def route(self, layer: int, experts: Sequence[int]) -> list[int]:
+        while transfer := self._scheduler.next_transfer():
+            self._carry_out(transfer)
+        return self._scheduler.route(layer, experts)
+
+    def acquire(self, key: int) -> Load:
+        """Returns once the expert is whole."""
+        load = self._scheduler.acquire(key)
+        while load.arrived < self._scheduler.pieces:
+            transfer = self._scheduler.next_transfer()
+            assert transfer is not None
+            self._carry_out(transfer)
+        return load
+
+    def release(self, load: Load) -> None:
+        load.pinned = False
+
+    def end_batch(self) -> dict[str, Counts]:
+        return self._scheduler.end_batch()
+
+    def close(self) -> None:
+        """Returns once no copy is under way."""
+
+    def _carry_out(self, transfer: Transfer) -> None:
+        began = perf_counter()
+        self._slots.fill(transfer, overlap=False)
+        wait_until(began + transfer.bytes * self._seconds_per_byte)
+        transfer.load.arrived = transfer.stop
+        self._stalled(began)
+        if self._timeline:
+            self._timeline.transfer(transfer, began, perf_counter())
+
+    def _stalled(self, began: float) -> None:
+        ended = perf_counter()
+        self._scheduler.counts.stall_s += ended - began
+        if self._timeline:
+            self._timeline.stall(began, ended)
+
+
+class BackgroundLink(InlineLink):
+    """Copies in a thread of its own, and on a GPU on a stream of its own."""
+
+    def __init__(self, scheduler: Scheduler, slots: Slots, timeline: Timeline | None) -> None:
+        super().__init__(scheduler, slots, timeline)
+        self._lock = threading.Lock()
+        self._progress = threading.Condition(self._lock)
+        self._handed: SimpleQueue[Transfer | None] = SimpleQueue()
+        self._busy = self._closed = False
+        self._wanted: Load | None = None
+        self._failure: BaseException | None = None
+        threads, started = torch.get_num_threads(), threading.Event()
+        self._copier = threading.Thread(target=self._serve, args=[started], name="expert copier", daemon=True)
+        self._copier.start()
+        started.wait()
+        torch.set_num_threads(threads)  # the copier's own setting also changed the default for new threads
+
+    def guess(self, layer: int, scores: Sequence[float]) -> None:
+        with self._lock:
+            self._scheduler.guess(layer, scores)
+            self._wake()
+
+    def route(self, layer: int, experts: Sequence[int]) -> list[int]:
+        with self._lock:
+            keys = self._scheduler.route(layer, experts)
+            self._wake()
+        return keys
+
+    def acquire(self, key: int) -> Load:
+        with self._lock:
+            load = self._scheduler.acquire(key)
+            if load.arrived < self._scheduler.pieces:
+                began, self._wanted = perf_counter(), load
+                self._wake()
+                self._progress.wait_for(lambda: load.arrived == self._scheduler.pieces or self._failure)
+                self._stalled(began)
+            self._raise_failure()
+        return load
+
+    def release(self, load: Load) -> None:
+        with self._lock:
+            load.pinned = False
+            self._wake()
+
+    def end_batch(self) -> dict[str, Counts]:
+        with self._lock:
+            stages = self._scheduler.end_batch()
+            self._progress.wait_for(lambda: not self._busy or self._failure)
+            self._raise_failure()
+        return stages
+
+    def close(self) -> None:
+        self._closed = True
+        self._handed.put(None)
+        self._copier.join()
+
+    def _raise_failure(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+    def _wake(self) -> None:
+        if not self._busy and (transfer := self._scheduler.next_transfer()):
+            self._busy = True
+            self._handed.put(transfer)
+
+    @torch.inference_mode()
+    def _serve(self, started: threading.Event) -> None:
+        # A team of OpenMP threads of its own would fight the computing one. The first call ends torch's lazy set-up.
+        torch.get_num_threads()
+        torch.set_num_threads(1)
+        started.set()
+        try:
+            while transfer := self._handed.get():
+                self._copy_until_idle(transfer)
+        except BaseException as error:
+            with self._lock:
+                self._failure = error
+                self._progress.notify()
+
+    def _copy_until_idle(self, transfer: Transfer | None) -> None:
+        due_s = perf_counter()
+        while transfer and not self._closed:
+            began = perf_counter()
+            self._slots.fill(transfer, overlap=True)
+            # Counted from when the link fell free, so that late wake-ups do not add up to a slower link.
+            due_s = max(due_s, transfer.requested_s) + transfer.bytes * self._seconds_per_byte
+            copied_s = perf_counter()
+            if due_s > copied_s:
+                time.sleep(due_s - copied_s)
+            due_s = max(due_s, copied_s)
+            if self._timeline:
+                self._timeline.transfer(transfer, began, perf_counter())
+            with self._lock:
+                load, load.arrived = transfer.load, transfer.stop
+                transfer = self._scheduler.next_transfer()
+                self._busy = transfer is not None
+                if load is self._wanted or not self._busy:
+                    self._progress.notify()

@@ -1,0 +1,36 @@
+"""The fast tier: a fixed pool of slots, which is all that an expert's computation reads."""
+
+from harness.engine import Device
+from methods.expert_cache.weights.encodings import Tensors
+from methods.expert_cache.scheduler import Transfer
+from methods.expert_cache.weights.slow_tier import SlowTier, pieces_of
+
+
+class Slots:
+    """Orders copies against computation that a GPU has only queued."""
+
+    def __init__(self, tier: SlowTier, count: int, device: Device) -> None:
+        self._tier, self._device = tier, device
+        self._lane = device.copy_lane()
+        self._slots = tier.empty_slots(count, device)
+        self._targets = [pieces_of(slot) for slot in self._slots]
+        self._last_read = [device.fence()] * count
+
+    def fill(self, transfer: Transfer, overlap: bool) -> None:
+        """Returns once the pieces are in the slot. Without `overlap`, they follow all computation queued so far."""
+        slot, sources = transfer.load.slot, self._tier.pieces[transfer.load.key]
+        after = self._last_read[slot] if overlap else self._device.fence()
+        for piece in range(transfer.first, transfer.stop):
+            copied = self._lane.copy(self._targets[slot][piece], sources[piece], after)
+        copied.wait()
+
+    def weights(self, slot: int) -> Tensors:
+        return self._tier.encoding.decode(self._slots[slot])
+
+    def mark_read(self, slot: int) -> None:
+        self._last_read[slot] = self._device.fence()
+
+    def free(self) -> None:
+        """At once: the runtime's hooks make cycles, which would keep the memory until the next collection."""
+        self._slots.clear()
+        self._targets.clear()

@@ -1,0 +1,1 @@
+"""Trains a predictor of later layers' experts."""

@@ -1,0 +1,1 @@
+"""Loads a model with its experts left in the slow tier."""

@@ -1,0 +1,99 @@
+"""A checkpoint's tensors under the model's own names, by transformers' conversion rules. Files stay mapped."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import orjson
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+
+from harness.core.errors import UserError, require
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, model: PreTrainedModel) -> None:
+        self._folder, self._model = folder, model
+        self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        self._stored: dict[str, torch.Tensor] = {}  # needing no more than a new name
+        self._parts: dict[str, dict[str, list[torch.Tensor]]] = defaultdict(lambda: defaultdict(list))
+        self._converters: dict[str, Any] = {}
+        rules = get_model_conversion_mapping(model)
+        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+        tensors = _mapped_tensors(folder)
+        for key in sorted(tensors, key=dot_natural_key):
+            name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, self._shapes)
+            if name not in self._shapes:
+                name, pattern = key, None
+            if name in self._shapes and pattern is None:
+                self._stored[name] = tensors[key]
+            elif name in self._shapes:
+                self._parts[name][pattern].append(tensors[key])
+                self._converters[name] = by_pattern[pattern]
+
+    @property
+    def names(self) -> list[str]:
+        return [*self._stored, *self._parts]
+
+    def read(self, name: str) -> dict[str, torch.Tensor]:
+        """The named tensor, and any others that its conversion gives."""
+        require(name in self._stored or name in self._parts, f"the checkpoint in {self._folder} lacks {name}")
+        found = {name: self._stored[name]} if name in self._stored else self._convert(name)
+        for key, tensor in found.items():
+            self._check(key, tensor.shape)
+        return found
+
+    def mapped_experts(self, name: str) -> list[list[torch.Tensor]] | None:
+        """For each expert, the mapped tensors that laid end to end make its slice; None if it must be converted."""
+        if name not in self._parts:
+            return [[expert] for expert in self.read(name)[name]]
+        converter = self._converters[name]
+        steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
+        if steps not in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)]):
+            return None
+        columns = [self._parts[name][pattern] for pattern in converter.source_patterns]
+        complete = all(len(column) == self._shapes[name][0] for column in columns)
+        require(complete, f"the checkpoint in {self._folder} lacks some experts of {name}")
+        experts = [list(parts) for parts in zip(*columns, strict=True)]
+        for parts in experts:
+            self._check(name, (len(experts), sum(map(len, parts)), *parts[0].shape[1:]))
+        return experts
+
+    def _convert(self, name: str) -> dict[str, torch.Tensor]:
+        converter = deepcopy(self._converters[name])
+        for pattern, tensors in self._parts[name].items():
+            for tensor in tensors:
+                converter.add_tensor(name, name, pattern, tensor)
+        converted = converter.convert(name, model=self._model, config=self._model.config)
+        return {key: value[0] if isinstance(value, list) else value for key, value in converted.items()}
+
+    def _check(self, name: str, shape: Sequence[int]) -> None:
+        found, wanted = list(shape), list(self._shapes[name])
+        require(found == wanted, f"{name} is {found} in the checkpoint in {self._folder}, but {wanted} by its config")
+
+
+def _mapped_tensors(folder: Path) -> dict[str, torch.Tensor]:
+    index = folder / "model.safetensors.index.json"
+    tensors: dict[str, torch.Tensor] = {}
+    try:
+        whole = (folder / "model.safetensors").exists() or not index.exists()
+        for shard in ["model.safetensors"] if whole else set(orjson.loads(index.read_bytes())["weight_map"].values()):
+            with safe_open(folder / shard, framework="pt") as file:
+                tensors |= {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    except (OSError, SafetensorError, ValueError, KeyError) as error:
+        raise UserError(f"cannot read the safetensors checkpoint in {folder}: {error}") from error
+    return tensors

@@ -1,0 +1,86 @@
+"""How an expert is stored in the slow tier and in a slot: as it is, or in 8 or 4 bits through bitsandbytes."""
+
+import importlib
+import logging
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from harness.engine import Device
+from harness.core.errors import require
+
+_BLOCK = 64  # weights that share a scale
+Tensors = dict[str, torch.Tensor]
+
+
+def import_bitsandbytes() -> Any:
+    """On some CPUs its import downloads and runs a kernel that is not needed here, unless `kernels` is hidden."""
+    modules: dict[str, Any] = sys.modules
+    kernels, modules["kernels"] = modules.get("kernels"), None
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    try:
+        return importlib.import_module("bitsandbytes.functional")
+    finally:
+        del modules["kernels"]
+        if kernels is not None:
+            modules["kernels"] = kernels
+
+
+class Encoding:
+    def __init__(self, weights: Mapping[str, torch.Tensor], dtype: torch.dtype) -> None:
+        self._shapes = {name: weight.shape for name, weight in weights.items()}
+        self._dtype = dtype
+
+    def layout(self) -> Tensors:
+        """What `encode` gives, on the meta device."""
+        return {name: torch.empty(shape, dtype=self._dtype, device="meta") for name, shape in self._shapes.items()}
+
+    def encode(self, weights: Tensors, device: Device) -> Tensors:
+        return weights
+
+    def decode(self, slot: Tensors) -> Tensors:
+        return slot
+
+
+class Quantised(Encoding):
+    """Matrices in int8 with a scale for each row, or in NF4 with one for each block. Each use expands the codes."""
+
+    def __init__(self, weights: Mapping[str, torch.Tensor], dtype: torch.dtype, bits: int) -> None:
+        super().__init__(weights, dtype)
+        self._bits, self._library = bits, import_bitsandbytes()
+        self._matrices = {name: shape for name, shape in self._shapes.items() if len(shape) == 2}
+        whole = bits == 8 or all(shape[1] % _BLOCK == 0 for shape in self._matrices.values())
+        require(whole, f"expert_cache.expert_bits=4 needs experts whose widths are multiples of {_BLOCK}")
+
+    def layout(self) -> Tensors:
+        layout = super().layout()
+        for name, (rows, columns) in self._matrices.items():
+            kind, scales = (torch.int8, rows) if self._bits == 8 else (torch.uint8, rows * columns // _BLOCK)
+            layout[name] = torch.empty(rows, columns * self._bits // 8, dtype=kind, device="meta")
+            layout[f"{name}_scales"] = torch.empty(scales, dtype=torch.float32, device="meta")
+        return layout
+
+    def encode(self, weights: Tensors, device: Device) -> Tensors:
+        encoded = dict(weights)
+        for name in self._matrices:
+            weight = weights[name].to(device.torch).contiguous()
+            if self._bits == 8:
+                codes, scales, _ = self._library.int8_vectorwise_quant(weight.half())  # its GPU kernel takes no other
+            else:
+                codes, state = self._library.quantize_4bit(weight, blocksize=_BLOCK, quant_type="nf4")
+                scales = state.absmax
+            encoded |= {name: codes, f"{name}_scales": scales.float()}
+        return encoded
+
+    def decode(self, slot: Tensors) -> Tensors:
+        return {name: self._expand(slot, name) if name in self._matrices else slot[name] for name in self._shapes}
+
+    def _expand(self, slot: Tensors, name: str) -> torch.Tensor:
+        codes, scales = slot[name], slot[f"{name}_scales"]
+        if self._bits == 8:
+            return codes.float().mul_(scales[:, None] / 127).to(self._dtype)
+        shape = self._shapes[name]
+        state = self._library.QuantState(scales, shape, blocksize=_BLOCK, quant_type="nf4", dtype=self._dtype)
+        return self._library.dequantize_4bit(codes.view(-1, 1), state)
