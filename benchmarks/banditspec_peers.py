@@ -12,8 +12,8 @@ import torch
 
 from benchmarks.comparison import Comparison
 from benchmarks.speculation import load_target, requests_of
-from harness.engine import Engine, ModelSource, Request, Runtime, generate
 from harness.core.models import ModelConfig
+from harness.engine import Engine, ModelSource, Request, Runtime, generate
 from methods.banditspec import BanditSpec
 from methods.banditspec.runtime.assembly import assemble
 

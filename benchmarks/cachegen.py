@@ -7,9 +7,9 @@ from statistics import mean
 import torch
 
 from benchmarks.comparison import Comparison
+from harness.core.models import ModelConfig
 from harness.data.rows import read_rows
 from harness.engine import Device, Engine, Feed, KVBlock, ModelSource
-from harness.core.models import ModelConfig
 from methods.cachegen import CacheGen
 from methods.cachegen.coder import Coder
 

@@ -13,11 +13,11 @@ from benchmarks.cachegen import CONTEXT_TOKENS, papers, small_engine
 from benchmarks.comparison import Comparison, alternate
 from harness.engine import Feed, KVBlock
 from methods.cachegen import CacheGen
+from methods.cachegen.codecs.quantise import quantise
+from methods.cachegen.codecs.released import SEGMENT_TOKENS
 from methods.cachegen.coder import Coder
 from methods.cachegen.entropy.rans import TOTAL, Layout, Tables, count_symbols
 from methods.cachegen.levels import ENTROPY_CODED, Bins
-from methods.cachegen.codecs.quantise import quantise
-from methods.cachegen.codecs.released import SEGMENT_TOKENS
 
 _ROUNDS = 3
 

@@ -10,10 +10,10 @@ import torch
 
 from benchmarks.comparison import Comparison, alternate
 from harness.core.dataset import Sample
-from harness.data.rows import read_rows
-from harness.engine import Device, Engine, ModelSource, Prompter, Request, generate
 from harness.core.models import ModelConfig
 from harness.core.workload import Workload
+from harness.data.rows import read_rows
+from harness.engine import Device, Engine, ModelSource, Prompter, Request, generate
 
 _SHORT, _LONG = 128, 4096
 _NEW_TOKENS = 24

@@ -8,8 +8,8 @@ from statistics import fmean
 
 from benchmarks.comparison import Comparison
 from harness.engine import Request, Row, generate
-from harness.runner.job import Job, ModelShelf
 from harness.plan import plan_points
+from harness.runner.job import Job, ModelShelf
 from methods.expert_cache import ExpertCache
 from methods.expert_cache.runtime.cache import CacheRuntime
 

@@ -15,8 +15,8 @@ from benchmarks.engine import against_generate, comparisons
 from benchmarks.shapes import LLAMA3_8B, QWEN15_MOE
 from harness.engine import Device
 from harness.engine.model.synthetic import save_weightless_model
-from harness.runner.job import Job, ModelShelf
 from harness.plan import plan_points
+from harness.runner.job import Job, ModelShelf
 
 _UNITS = {"ttft_ms": "ms", "tpot_ms": "ms", "peak_memory_bytes": "bytes"}
 DENSE_POINTS = (

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from harness.core.paths import user_cache
 from harness.data.rows import read_rows
 from harness.engine import Request, Row, Runtime, generate
-from harness.runner.job import Job, ModelShelf
-from harness.core.paths import user_cache
 from harness.plan import plan_points
+from harness.runner.job import Job, ModelShelf
 
 PROMPT_TOKENS = 4096
 

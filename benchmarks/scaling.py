@@ -8,8 +8,8 @@ from pathlib import Path
 from benchmarks.comparison import Comparison, alternate
 from benchmarks.engine import time_engine
 from harness import run as run_sweep
-from harness.engine import Device, Engine, ModelSource
 from harness.core.models import ModelConfig
+from harness.engine import Device, Engine, ModelSource
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _FEW = 15

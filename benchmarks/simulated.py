@@ -10,8 +10,8 @@ import numpy as np
 
 from harness.core import records
 from harness.core.digest import digest
-from harness.core.workload import Workload
 from harness.core.records import Environment, Outcome, PointRecord, SampleRecord
+from harness.core.workload import Workload
 from harness.results.columns import is_workload
 
 FINISHED = Outcome("ok", figures={"load_ms": 900.0})

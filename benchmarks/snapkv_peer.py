@@ -14,9 +14,9 @@ import torch
 from benchmarks.comparison import Comparison, alternate
 from benchmarks.long_prompt import PROMPT_TOKENS, LongPrompt, stage_times
 from harness.core.digest import digest
-from harness.engine import Request
 from harness.core.errors import require
 from harness.core.paths import user_cache
+from harness.engine import Request
 from methods.snapkv import SnapKV
 
 _KVPRESS = "kvpress==0.5.5"

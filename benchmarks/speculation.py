@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 
+from harness.core.models import ModelConfig
+from harness.core.workload import Workload
 from harness.data.sets.spec_bench import SpecBench
 from harness.engine import (
     Batch,
@@ -20,8 +22,6 @@ from harness.engine import (
     generate,
     step,
 )
-from harness.core.models import ModelConfig
-from harness.core.workload import Workload
 from methods.banditspec import BanditSpec
 from methods.banditspec.runtime.assembly import assemble
 

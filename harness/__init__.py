@@ -6,7 +6,7 @@ from typing import Any
 # Imported on first use, so that the command starts without pandas or torch.
 _HOMES = {
     "load": "harness.results",
-    "run": "harness.launch",
+    "run": "harness.commands.api",
     "register": "harness.core.registry",
     "Method": "harness.core.method",
     "Seam": "harness.core.method",

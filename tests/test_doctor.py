@@ -1,5 +1,5 @@
-from harness.core import registry
 from harness.commands.doctor import doctor
+from harness.core import registry
 from harness.engine import Row
 
 

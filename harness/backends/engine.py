@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from harness.backends.base import Backend
-from harness.core.workload import Workload
 from harness.core.request import Completion, Request
+from harness.core.workload import Workload
 from harness.engine import Batch, Engine, Row, Runtime, Sampling, generate
 from harness.engine.divergence import mean_kl
 

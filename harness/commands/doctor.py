@@ -10,12 +10,12 @@ from pathlib import Path
 
 from harness.core import native, registry
 from harness.core.errors import UserError, require
-from harness.runner.job import Job, ModelShelf
 from harness.core.method import Method
 from harness.core.models import resolve_model
-from harness.plan import plan_points
 from harness.core.point import Point
 from harness.core.records import SampleRecord
+from harness.plan import plan_points
+from harness.runner.job import Job, ModelShelf
 
 _PACKAGES = ("harness", "torch", "transformers", "accelerate", "hydra-core", "datasets", "cupy-cuda12x", "cupy-cuda13x")
 _TINY_MODEL = {

@@ -9,10 +9,10 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.core.object_type import ObjectType
 
 from harness.core import registry
-from harness.plan.config import create_hydra, defaults, one_line_errors
 from harness.core.errors import UserError, require_choice
 from harness.plan import overrides
 from harness.plan.compose import read_preset
+from harness.plan.config import create_hydra, defaults, one_line_errors
 from harness.plan.keys import BASELINE
 from harness.plan.request import compose_main, read_request
 from harness.plan.sweep_file import load, sweep_files

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from harness.commands.parse import ResultsParser, listed, print_remarks, save
 from harness.core.errors import require, require_choice
 from harness.report import automatic
 from harness.report.chart import draw, specify
 from harness.report.page import page
 from harness.report.style import FORMATS, render
 from harness.report.view import View
-from harness.commands.parse import ResultsParser, listed, print_remarks, save
 from harness.results.runs import merged
 from harness.results.selection import select
 from harness.results.sources import open_runs, read, source_paths

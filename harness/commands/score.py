@@ -8,7 +8,9 @@ from statistics import fmean
 from typing import Any, NoReturn
 
 from harness.core import registry
+from harness.core.errors import UserError, require, require_choice
 from harness.data.longbench_tasks import BUCKETS, MATCHERS, bucket, english_average
+from harness.data.scoring import rescore
 from harness.results.predictions import (
     SETTING_FILE,
     Prediction,
@@ -18,8 +20,6 @@ from harness.results.predictions import (
     read_predictions,
     read_runs,
 )
-from harness.data.scoring import rescore
-from harness.core.errors import UserError, require, require_choice
 from harness.store.reading import point_folders
 
 

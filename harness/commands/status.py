@@ -4,10 +4,10 @@ import argparse
 from collections import Counter
 
 from harness.plan.config import Settings
-from harness.store.writing import PointWriter, Store
 from harness.plan.describe import labels
-from harness.store.reading import Damaged, point_folders
 from harness.results.text import one_line
+from harness.store.reading import Damaged, point_folders
+from harness.store.writing import PointWriter, Store
 
 _STATES = ("ok", "running", "incomplete", "failed")
 

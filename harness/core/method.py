@@ -6,8 +6,8 @@ from enum import Enum
 from typing import Any, ClassVar, Literal
 
 from harness.core.models import ModelFacts
-from harness.core.workload import Workload
 from harness.core.records import SampleRecord
+from harness.core.workload import Workload
 
 Timing = Literal["measured", "emulated", "modelled"]
 
@@ -62,7 +62,7 @@ class Method:
         return None
 
     def start(self, job: Any) -> Any:
-        """Builds the live side, a `harness.engine.Runtime`, untimed. Import torch in here, not at the top of the module."""
+        """Builds the live side, a `harness.engine.Runtime`, untimed. Import torch in here: planning must not."""
         raise NotImplementedError
 
     def replay(self, job: Any) -> Iterator[SampleRecord] | None:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from harness.core.errors import require_choice
 from harness.data.rows import Row
 from harness.data.scoring import run_scorer
-from harness.core.errors import require_choice
 
 MATCHERS = ("difflib", "levenshtein")
 BUCKETS = ("0-4k", "4-8k", "8k+")

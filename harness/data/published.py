@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from harness.core.dataset import Loaded, Sample, Scalar
+from harness.core.errors import UserError, require
 from harness.data.hub import PinnedFile, hub_commit, hub_file
 from harness.data.rows import SUFFIXES
 from harness.data.scoring import Rescorable
 from harness.data.selection import samples_digest, take
-from harness.core.errors import UserError, require
 
 Groups = Iterator[Sequence[Sample]]
 

@@ -9,8 +9,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
-from harness.data.row import Row, column_key
 from harness.core.errors import UserError, require
+from harness.data.row import Row, column_key
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_LINES = 30

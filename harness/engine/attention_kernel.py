@@ -7,11 +7,11 @@ from array import array
 
 import torch
 
+from harness.core.errors import UserError
+from harness.core.native import load_library
 from harness.engine import x86
 from harness.engine.kv import LayerKV
 from harness.engine.passes import Pass
-from harness.core.errors import UserError
-from harness.core.native import load_library
 
 _MOST_TOKENS = 32  # past this, torch's matrix products win
 _CALL = struct.Struct("19qd")  # either kernel's struct Call

@@ -6,8 +6,8 @@ from random import Random
 from typing import TYPE_CHECKING, Any
 
 from harness.core.dataset import Scalar
-from harness.engine.kv import KVStore
 from harness.core.request import Request
+from harness.engine.kv import KVStore
 from harness.engine.sampling import Sampling
 from harness.engine.seams import Transport
 

@@ -10,10 +10,10 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from harness.core.errors import require
 from harness.engine.attention_math import Attend, Scoring
 from harness.engine.device import Device
 from harness.engine.model.wiring import MixExperts
-from harness.core.errors import require
 
 _RUNS_TO_RECORD_A_GRAPH = 3  # one warms up, one records, one replays
 # An operator takes only tensors and numbers, so it finds its decoder by number.

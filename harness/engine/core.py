@@ -8,8 +8,8 @@ from typing import Literal, TypeVar
 import torch
 
 from harness.core.digest import digest
+from harness.core.errors import require
 from harness.engine import attention
-from harness.engine.model import wiring
 from harness.engine.attention_kernel import AttentionKernel
 from harness.engine.attention_math import Scoring
 from harness.engine.compiled import CompiledDecoder
@@ -17,11 +17,11 @@ from harness.engine.device import Device
 from harness.engine.experts import Routing, expert_layers
 from harness.engine.kv import KVBlock, KVStore
 from harness.engine.linear import prepack_linears
+from harness.engine.model import wiring
 from harness.engine.model.loading import ModelSource
 from harness.engine.norms import fuse_norms
 from harness.engine.passes import Feed, Pass, Selection, Stage
 from harness.engine.seams import ExpertSource, ModelLoader, Runtime
-from harness.core.errors import require
 
 Owner = TypeVar("Owner", bound=Runtime)
 

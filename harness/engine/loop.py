@@ -5,14 +5,14 @@ from itertools import accumulate
 
 import torch
 
+from harness.core.request import Request
+from harness.core.workload import Workload
 from harness.engine.batch import Batch, Row
 from harness.engine.core import Engine
 from harness.engine.passes import Feed
 from harness.engine.prefill import ShippedContext, prefill
-from harness.core.request import Request
 from harness.engine.sampling import Sampling, accept_greedily, accept_sampled
 from harness.engine.seams import ContextSource, Draft, Keeper, Proposer, Runtime, Transport, Verdict
-from harness.core.workload import Workload
 
 _NO_DRAFT = Draft()
 _GREEDY = Sampling()

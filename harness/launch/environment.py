@@ -13,9 +13,9 @@ from typing import Any
 
 import psutil
 
-from harness.plan.devices import driver_version, gpu_names
 from harness.core.point import Point
 from harness.core.records import Environment
+from harness.plan.devices import driver_version, gpu_names
 from harness.store.reading import EXPECTED_RECORDS
 
 _PACKAGES = ("harness", "torch", "transformers", "tokenizers", "accelerate", "numpy", "cupy-cuda12x", "cupy-cuda13x")

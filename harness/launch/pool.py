@@ -8,14 +8,14 @@ from pathlib import Path
 
 from filelock import BaseFileLock
 
-from harness.plan.config import Settings
+from harness.core.records import LOG_FILE, Environment, Outcome
 from harness.launch.process import WorkerProcess
 from harness.launch.progress import Progress
 from harness.launch.queue import Queue, Task
-from harness.store.writing import PointWriter, Store, writing
+from harness.plan.config import Settings
 from harness.plan.devices import worker_gpus
-from harness.core.records import LOG_FILE, Environment, Outcome
 from harness.store.reading import EXPECTED_RECORDS
+from harness.store.writing import PointWriter, Store, writing
 
 _TICK_S = 0.5
 _LOG_TAIL_BYTES = 16_000

@@ -8,8 +8,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from harness.launch.queue import Task
 from harness.core.records import LOG_FILE, Outcome
+from harness.launch.queue import Task
 from harness.results.text import one_line
 
 _LOG_EVERY_S = 30.0

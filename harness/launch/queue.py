@@ -7,10 +7,10 @@ from typing import Any
 
 from filelock import BaseFileLock
 
-from harness.store.writing import PointWriter, Store
-from harness.plan.describe import labels
 from harness.core.records import Outcome, PointRecord
+from harness.plan.describe import labels
 from harness.store.reading import Damaged
+from harness.store.writing import PointWriter, Store
 
 _RETRY_S = 0.05
 

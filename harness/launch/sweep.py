@@ -9,18 +9,18 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
-from harness.plan.config import one_line_errors
-from harness.core.errors import require
 from harness.commands.hydra.jobs import JOB_SETTINGS, make_jobs
+from harness.core.errors import require
+from harness.core.method import Seam
 from harness.launch.queue import Queue
 from harness.launch.remote import launch_elsewhere
-from harness.store.writing import Store
-from harness.core.method import Seam
+from harness.plan.config import one_line_errors
 from harness.plan.describe import labels
 from harness.plan.devices import runs_here
 from harness.plan.planner import Plan, Planned, make_plan
-from harness.store.reading import Status
 from harness.results.text import one_line
+from harness.store.reading import Status
+from harness.store.writing import Store
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 from harness.core.collector import collector_paused
-from harness.runner.job import ModelShelf
 from harness.core.point import Point
+from harness.runner.job import ModelShelf
 
 if TYPE_CHECKING:
     from harness.engine import Engine, ModelSource

@@ -17,12 +17,12 @@ from pathlib import Path
 from typing import Any
 
 from harness.core.errors import UserError
-from harness.runner.job import Job, ModelShelf
+from harness.core.records import LOG_FILE, Outcome
 from harness.launch.environment import can_continue, describe_environment
-from harness.store.writing import PointWriter
 from harness.launch.warm_shelf import WarmShelf
 from harness.plan.points import restore_point, stand_in_labels
-from harness.core.records import LOG_FILE, Outcome
+from harness.runner.job import Job, ModelShelf
+from harness.store.writing import PointWriter
 
 
 def serve(parent: Connection, shelf: ModelShelf, artifacts: Path) -> None:

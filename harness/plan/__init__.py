@@ -1,9 +1,9 @@
 """From overrides and sweep files to validated points. Imports no torch."""
 
+from harness.core.point import Point
 from harness.plan.config import create_hydra
 from harness.plan.planner import make_plan
 from harness.plan.request import compose_main
-from harness.core.point import Point
 
 __all__ = ["plan_points"]
 

@@ -9,10 +9,10 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from harness.core import registry
-from harness.plan.config import TOP_LEVEL, alias_links, aliases, defaults, one_line_errors, plain
 from harness.core.errors import require, require_choice, unknown
 from harness.core.models import ModelConfig
 from harness.plan import keys
+from harness.plan.config import TOP_LEVEL, alias_links, aliases, defaults, one_line_errors, plain
 from harness.plan.grid import Row
 from harness.plan.overrides import spell
 from harness.plan.request import config_groups, require_option

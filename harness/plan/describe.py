@@ -7,15 +7,15 @@ from functools import reduce
 from operator import getitem
 from typing import Any, get_args
 
-from harness.plan.config import aliases, defaults
 from harness.core.digest import digest
 from harness.core.method import Timing
 from harness.core.models import ModelConfig
+from harness.core.point import Point
 from harness.plan import keys
 from harness.plan.compose import Base, Composed, Config
+from harness.plan.config import aliases, defaults
 from harness.plan.overrides import spell
 from harness.plan.points import stand_in_labels
-from harness.core.point import Point
 
 Columns = dict[str, Any]
 _UNLABELLED = ("method", "model_id", "model_revision", "timing", "lossless")

@@ -4,10 +4,10 @@ from dataclasses import fields
 from typing import Any
 
 from harness.core import registry
-from harness.plan.config import TOP_LEVEL, Settings, aliases, defaults
 from harness.core.errors import require, require_choice, unknown
 from harness.core.method import Seam
 from harness.core.models import ModelConfig
+from harness.plan.config import TOP_LEVEL, Settings, aliases, defaults
 
 BASELINE = "none"
 SETTINGS = frozenset(defaults(Settings))

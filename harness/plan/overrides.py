@@ -11,8 +11,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
-from harness.plan.config import one_line_errors
 from harness.core.errors import require
+from harness.plan.config import one_line_errors
 from harness.plan.grid import require_within_limit
 
 _BARE_TEXT = re.compile(r"[A-Za-z_/][\w./+-]*", re.ASCII)

@@ -8,16 +8,16 @@ from hydra.core.config_loader import ConfigLoader
 from omegaconf import DictConfig
 
 from harness.core import registry
-from harness.plan.config import USER_PROVIDER, Selection, Settings, build_top_level
 from harness.core.errors import UserError, require
+from harness.core.point import Point
+from harness.core.records import PointRecord
 from harness.plan import describe, keys
 from harness.plan.compose import Composed, Composer
+from harness.plan.config import USER_PROVIDER, Selection, Settings, build_top_level
 from harness.plan.devices import Site, gpu_groups, worker_gpus
 from harness.plan.grid import require_within_limit
 from harness.plan.points import Resolver, WrongModel, point_config
 from harness.plan.request import Request, read_request
-from harness.core.point import Point
-from harness.core.records import PointRecord
 
 
 @dataclass

@@ -10,19 +10,19 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from harness.core import registry
-from harness.plan.config import build, build_top_level
 from harness.core.dataset import Dataset
-from harness.data.hub import DatasetUnreachable
 from harness.core.digest import digest
 from harness.core.errors import UserError, require, require_choice
 from harness.core.method import Method
 from harness.core.models import ModelConfig, ModelFacts, ModelUnreachable, folder_fingerprint, resolve_model
-from harness.plan import keys
-from harness.plan.compose import Config
-from harness.plan.devices import Site
-from harness.plan.plugins import code_digests, dataset_classes, plugins_for
 from harness.core.point import Point
 from harness.core.workload import Workload
+from harness.data.hub import DatasetUnreachable
+from harness.plan import keys
+from harness.plan.compose import Config
+from harness.plan.config import build, build_top_level
+from harness.plan.devices import Site
+from harness.plan.plugins import code_digests, dataset_classes, plugins_for
 
 # Raise it when the same config comes to mean other numbers, so that no stored result is reused.
 IDENTITY_VERSION = 1

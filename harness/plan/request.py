@@ -10,9 +10,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from harness.core import registry
-from harness.plan.config import Settings, build, one_line_errors, plain, store_defaults
 from harness.core.errors import require, require_choice
 from harness.plan import keys, overrides
+from harness.plan.config import Settings, build, one_line_errors, plain, store_defaults
 from harness.plan.grid import Grid, Product, Row, expand, override
 from harness.plan.sweep_file import read_sweep
 

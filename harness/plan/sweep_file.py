@@ -9,10 +9,10 @@ from hydra.core.config_loader import ConfigLoader
 from omegaconf import DictConfig, OmegaConf
 
 from harness.core import registry
-from harness.plan.config import USER_PROVIDER, Settings, build, one_line_errors, plain
 from harness.core.errors import UserError, require, require_choice
 from harness.core.paths import shipped
 from harness.plan import keys, overrides
+from harness.plan.config import USER_PROVIDER, Settings, build, one_line_errors, plain
 from harness.plan.grid import Axis, Exclusion, Grid, Product, axis_of, require_within_limit
 
 FORMAT = 1

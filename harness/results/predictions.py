@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from harness.data.longbench_tasks import TASK_NAMES, base_name, read_reference
-from harness.data.rows import read_rows
 from harness.core.digest import digest
 from harness.core.errors import UserError, require, unknown
 from harness.core.records import SampleRecord
+from harness.data.longbench_tasks import TASK_NAMES, base_name, read_reference
+from harness.data.rows import read_rows
 from harness.store.reading import PointFolder
 
 FORMAT = 1

@@ -8,8 +8,8 @@ from typing import Any
 
 from harness.core.records import Environment, Outcome, PointRecord
 from harness.results.columns import BASELINE_METHOD
-from harness.store.reading import EXPECTED_RECORDS, Damaged, PointFolder
 from harness.results.samples import Record, Samples, batch_numbers
+from harness.store.reading import EXPECTED_RECORDS, Damaged, PointFolder
 
 
 @dataclass(eq=False)

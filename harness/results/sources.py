@@ -11,10 +11,10 @@ from harness.core.errors import UserError, require, unknown
 from harness.results import rows as build
 from harness.results.columns import FIXED
 from harness.results.files import read_table
-from harness.store.reading import point_folders
 from harness.results.measures import Row
 from harness.results.runs import Pair, Run, merged, pairs
 from harness.results.table import Block, Table
+from harness.store.reading import point_folders
 
 if TYPE_CHECKING:
     import pandas as pd

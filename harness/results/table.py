@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from harness.core.errors import UserError, require, require_choice
 from harness.results import columns as names
-from harness.store.reading import Status
 from harness.results.measures import Row
+from harness.store.reading import Status
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from harness.results.columns import caption
 from harness.results.display import cell, headline_columns, remarks, with_labels
-from harness.store.reading import PointFolder
 from harness.results.runs import Run
 from harness.results.sources import tabulate
 from harness.results.table import Table
+from harness.store.reading import PointFolder
 
 _MOST_SUMMARY_POINTS = 200
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]+")

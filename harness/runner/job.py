@@ -8,13 +8,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from harness.backends.base import Backend
 from harness.core.dataset import Sample, Scalar
 from harness.core.errors import require
 from harness.core.method import Seam
 from harness.core.point import Point
 from harness.core.records import SampleRecord
 from harness.core.request import Completion, Request
-from harness.backends.base import Backend
 from harness.runner.shelf import ModelShelf
 
 if TYPE_CHECKING:

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from harness.core.errors import require, require_choice
 from harness.core.method import Method, Seam
 from harness.core.models import ModelFacts
-from harness.core.workload import Workload
 from harness.core.registry import register
-from methods.banditspec.drafters import sources
+from harness.core.workload import Workload
 from methods.banditspec.arms import LONGEST_DRAFT, Arm, parse_arms
+from methods.banditspec.drafters import sources
 
 if TYPE_CHECKING:
     from harness.engine import Runtime

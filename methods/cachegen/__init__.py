@@ -12,12 +12,12 @@ from harness.core.errors import require, require_choice
 from harness.core.method import Method, Seam, Timing
 from harness.core.models import ModelFacts
 from harness.core.native import compiler
-from harness.core.workload import Workload
 from harness.core.registry import register
-from methods.cachegen.training.calibration import read_calibration
+from harness.core.workload import Workload
 from methods.cachegen.levels import ENTROPY_CODED, LEVELS, MOST_CHUNK_TOKENS, TEXT, Bins
 from methods.cachegen.runtime.schedule import RULES
 from methods.cachegen.runtime.traces import Trace, read_traces
+from methods.cachegen.training.calibration import read_calibration
 
 if TYPE_CHECKING:
     from harness.engine import Runtime

@@ -5,20 +5,20 @@ from pathlib import Path
 
 import torch
 
-from harness.engine import Engine, KVBlock
 from harness.core.errors import require
+from harness.engine import Engine, KVBlock
 from methods.cachegen import CacheGen
 from methods.cachegen.codecs.basis import Basis
 from methods.cachegen.codecs.codec import Codec, ModelCard
-from methods.cachegen.training.fit import cached_basis
-from methods.cachegen.frames import Frame, write_frame
-from methods.cachegen.levels import LEVELS, TEXT
 from methods.cachegen.codecs.paper import Paper
 from methods.cachegen.codecs.released import Released
-from methods.cachegen.runtime.schedule import AS_TEXT
-from methods.cachegen.stream import Stream, write_stream
 from methods.cachegen.codecs.transform import Transform
 from methods.cachegen.codecs.uniform import Uniform
+from methods.cachegen.frames import Frame, write_frame
+from methods.cachegen.levels import LEVELS, TEXT
+from methods.cachegen.runtime.schedule import AS_TEXT
+from methods.cachegen.stream import Stream, write_stream
+from methods.cachegen.training.fit import cached_basis
 
 
 class Coder:

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from harness.core.digest import file_digest
 from harness.core.method import Method, Seam, Timing
 from harness.core.models import ModelFacts
-from harness.core.workload import Workload
 from harness.core.registry import register
-from methods.expert_cache.weights.loaders import OffloadedExperts, OffloadedLayers
+from harness.core.workload import Workload
 from methods.expert_cache.stride import Stride
+from methods.expert_cache.weights.loaders import OffloadedExperts, OffloadedLayers
 
 if TYPE_CHECKING:
+    from harness.core.records import SampleRecord
     from harness.engine import ModelLoader, Runtime
     from harness.runner.job import Job
-    from harness.core.records import SampleRecord
 
 STRIDE_KNOBS = tuple(field.name for field in fields(Stride))
 PREDICTOR_KNOBS = ("predictor_model_path", *STRIDE_KNOBS)

@@ -5,22 +5,22 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from harness.core.errors import require
-from harness.runner.job import Job
 from harness.core.records import SampleRecord
+from harness.runner.job import Job
 from methods.expert_cache.counts import size_figures
 from methods.expert_cache.geometry import Geometry
 from methods.expert_cache.knobs import ExpertCache
 from methods.expert_cache.replay.simulation import replay
-from methods.expert_cache.timeline import Timeline
 from methods.expert_cache.replay.trace_files import artifact, trace_for
+from methods.expert_cache.timeline import Timeline
 
 if TYPE_CHECKING:
     from harness.engine import Runtime
 
 
 def start_live(knobs: ExpertCache, job: Job) -> "Runtime":
-    from methods.expert_cache.runtime.layer_offload import OffloadMeter
     from methods.expert_cache.runtime.cache import CacheRuntime
+    from methods.expert_cache.runtime.layer_offload import OffloadMeter
 
     if knobs.mode == "accelerate":
         job.figures |= {"cache_setup": knobs.setup_label(), "offloaded_layers": job.engine.model.offloaded_blocks}

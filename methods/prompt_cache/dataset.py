@@ -7,11 +7,11 @@ from typing import Any
 
 from harness.core import registry
 from harness.core.dataset import Loaded, Sample, Scored
+from harness.core.digest import digest
+from harness.core.errors import require, require_choice
 from harness.data.rows import read_rows
 from harness.data.scoring import Rescorable
 from harness.data.selection import take
-from harness.core.digest import digest
-from harness.core.errors import require, require_choice
 from methods.prompt_cache.pml.layout import Assembly, Layout
 from methods.prompt_cache.pml.markup import Element, parse_markup, read_text
 from methods.prompt_cache.pml.prompt import Prompt, build_prompt

@@ -15,8 +15,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from harness.engine import KVBlock
 from harness.core.errors import UserError, require
+from harness.engine import KVBlock
 from methods.prompt_cache.store import Content, Entry
 
 FORMAT = 1

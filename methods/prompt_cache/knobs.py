@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from harness.core.errors import require, require_choice
 from harness.core.method import Method, Seam
 from harness.core.models import ModelFacts
-from harness.core.workload import Workload
 from harness.core.registry import register
+from harness.core.workload import Workload
 
 if TYPE_CHECKING:
     from harness.engine import Runtime

@@ -4,10 +4,10 @@ import shutil
 from pathlib import Path
 
 from harness.core.digest import digest
-from harness.engine import Batch, ContextSource, Row
 from harness.core.errors import UserError
-from harness.runner.job import Job
 from harness.core.method import Seam
+from harness.engine import Batch, ContextSource, Row
+from harness.runner.job import Job
 from methods.prompt_cache.dataset import ASSEMBLY
 from methods.prompt_cache.disk import Disk
 from methods.prompt_cache.knobs import PromptCache

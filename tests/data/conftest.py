@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from harness.runner.job import Job, ModelShelf
 from harness.core.models import ModelConfig
 from harness.core.point import Point
 from harness.core.workload import Workload
+from harness.runner.job import Job, ModelShelf
 
 
 @pytest.fixture(autouse=True)

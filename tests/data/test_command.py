@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from harness.commands import score as command
-from harness.data.sets.gsm8k import Gsm8k
-from harness.data.sets.longbench import LongBench
 from harness.core.errors import UserError
 from harness.core.records import Outcome, PointRecord, SampleRecord
+from harness.data.sets.gsm8k import Gsm8k
+from harness.data.sets.longbench import LongBench
 
 STORED_EXPORT = Path(__file__).parents[1] / "fixtures/data/export"
 

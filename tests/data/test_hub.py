@@ -13,10 +13,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pyarrow.parquet
 import pytest
 
+from harness.core.errors import UserError
 from harness.data.hub import DatasetUnreachable, PinnedFile
 from harness.data.sets import longbench
 from harness.data.sets.spec_bench import SpecBench
-from harness.core.errors import UserError
 
 FIRST, SECOND = "a" * 40, "b" * 40
 ROW = {"context": "story", "input": "why", "answers": ["so"], "length": 9000, "all_classes": None}

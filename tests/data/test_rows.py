@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from harness.core.errors import UserError
 from harness.data import rows
 from harness.data.rows import parse_rows, read_rows
-from harness.core.errors import UserError
 
 CLEAN = [("Zoë, {x}", "1"), ('say "a;b"\nagain', "2")]
 CSV = 'prompt,answer\n"Zoë, {x}",1\n"say ""a;b""\nagain",2\n'

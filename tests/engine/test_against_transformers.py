@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from harness.core.dataset import Sample
-from harness.engine import Feed, Prompter, Request, generate, x86
 from harness.core.workload import Workload
+from harness.engine import Feed, Prompter, Request, generate, x86
 from tests.support.running import GRANITE, SMOLLM2_135M, load_engine, random_prompt, stock_model, stock_tokens
 from tests.support.tiny import END, FAMILIES
 

@@ -6,9 +6,9 @@ import torch
 from benchmarks.shapes import LLAMA3_8B, QWEN15_MOE
 from harness.core import registry
 from harness.core.dataset import Sample
+from harness.core.models import ModelConfig
 from harness.engine import Device, Feed, Request, Sampling, generate
 from harness.engine.model.synthetic import save_weightless_model
-from harness.core.models import ModelConfig
 from tests.support.running import load_engine, random_prompt, run_point
 from tests.support.tiny import FAMILIES
 

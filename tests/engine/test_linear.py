@@ -6,11 +6,11 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from harness.core.native import compiler
+from harness.core.paths import shipped
 from harness.engine import Feed
 from harness.engine.linear import PackedLinear, plain_linear
 from harness.engine.linear_kernel import PanelWeights, swiglu, unpacked_product
-from harness.core.native import compiler
-from harness.core.paths import shipped
 from tests.support.running import load_engine, needs_x86, random_prompt, stock_model
 
 SIZES = st.one_of(st.integers(1, 200), st.sampled_from([16, 64, 576, 960]))

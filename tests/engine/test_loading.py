@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from harness.engine import Device, Feed, ModelSource, Request, generate, loading
-from harness.engine.norms import FusedNorm, fuse_norms
 from harness.core.errors import UserError
 from harness.core.models import ModelConfig
+from harness.engine import Device, Feed, ModelSource, Request, generate, loading
+from harness.engine.norms import FusedNorm, fuse_norms
 from tests.support.running import load_engine, random_prompt, stock_tokens
 
 

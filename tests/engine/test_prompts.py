@@ -4,11 +4,11 @@ import pytest
 import yaml
 
 from harness.core.dataset import Sample
-from harness.engine import ModelSource, Prompter
 from harness.core.errors import UserError
 from harness.core.models import ModelConfig
 from harness.core.paths import shipped
 from harness.core.workload import Workload
+from harness.engine import ModelSource, Prompter
 from tests.support.running import GRANITE, SMOLLM2_135M
 
 

@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 from hydra.core.config_store import ConfigStore
 
-from harness.core import registry
-from harness.plan.config import create_hydra
-from harness.core.errors import UserError
 from harness.commands.hydra.application import parse_flags
+from harness.core import registry
+from harness.core.errors import UserError
+from harness.plan.config import create_hydra
 from harness.plan.planner import make_plan
 from harness.plan.request import compose_main
 

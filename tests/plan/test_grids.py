@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import settings as budget
 from hypothesis import strategies as st
 
-from harness.plan.config import create_hydra
 from harness.plan import overrides
+from harness.plan.config import create_hydra
 from harness.plan.grid import Product, axis_of, expand, override
 from harness.plan.request import compose_main, read_request
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from benchmarks.simulated import simulate, write_point
 from harness import UserError, load
-from harness.report import automatic, frontier, plot
 from harness.commands.report import plot as plot_command
+from harness.report import automatic, frontier, plot
 from harness.report.pareto import Tradeoff
 from harness.report.style import render
 from harness.report.view import View

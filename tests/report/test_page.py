@@ -6,9 +6,9 @@ import pytest
 
 from benchmarks.simulated import simulate, write_point, write_sweep
 from harness import UserError
-from harness.core.records import Outcome
-from harness.commands.report import plot, report
 from harness.commands.parse import parse
+from harness.commands.report import plot, report
+from harness.core.records import Outcome
 
 _OFFLINE = "disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
 

@@ -7,9 +7,9 @@ import pytest
 
 from benchmarks.simulated import simulate, write_point, write_sweep
 from harness import UserError, load
+from harness.commands.parse import parse
 from harness.core.records import Outcome
 from harness.results import summary
-from harness.commands.parse import parse
 
 HOSTILE = "a|b_c & 5% <i>$x$ \\input{y} [z](w)\n\x1b[31m"
 

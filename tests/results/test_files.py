@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from benchmarks.simulated import simulate, write_point, write_sweep
 from harness import UserError, load
-from harness.core.records import Outcome, SampleRecord
 from harness.commands.parse import parse
+from harness.core.records import Outcome, SampleRecord
 from harness.results.files import read_table, to_csv
 from harness.results.table import Block, Table
 

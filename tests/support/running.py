@@ -8,11 +8,11 @@ from transformers import AutoModelForCausalLM
 
 from harness.core.dataset import Dataset, Loaded
 from harness.core.digest import digest
-from harness.engine import Device, Engine, ModelSource
-from harness.runner.job import Job, ModelShelf
 from harness.core.models import ModelConfig
 from harness.core.point import Point
 from harness.core.workload import Workload
+from harness.engine import Device, Engine, ModelSource
+from harness.runner.job import Job, ModelShelf
 
 SMOLLM2_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -10,12 +10,12 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
 
-from harness.plan.config import create_hydra, one_line_errors
-from harness.core.errors import require
 from harness.commands.hydra.jobs import run_job
+from harness.commands.hydra.preview import checked_overrides
+from harness.core.errors import require
 from harness.launch.sweep import Swept
 from harness.plan import overrides
-from harness.commands.hydra.preview import checked_overrides
+from harness.plan.config import create_hydra, one_line_errors
 from harness.plan.request import compose_main
 from harness.results import summary
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from hydra.core.utils import env_override
 from omegaconf import DictConfig, OmegaConf
 
-from harness.plan.config import Settings, build, plain
 from harness.launch.pool import run_points
+from harness.plan.config import Settings, build, plain
 from harness.plan.overrides import spell
 
 JOB_SETTINGS = ("output", "devices", "timeout", "force")

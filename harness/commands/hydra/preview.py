@@ -3,11 +3,11 @@
 from hydra.core.config_loader import ConfigLoader
 
 from harness.core import registry
-from harness.plan.config import TOP_LEVEL, build_top_level, convert
 from harness.core.errors import require
 from harness.core.models import ModelConfig
 from harness.plan import overrides
 from harness.plan.compose import Composer
+from harness.plan.config import TOP_LEVEL, build_top_level, convert
 from harness.plan.planner import require_keys_apply
 from harness.plan.request import compose_main, read_request
 

@@ -5,9 +5,9 @@ import warnings
 from functools import cache
 from typing import Any
 
+from harness.core.registry import register
 from harness.data.scorers.rouge import RougeL
 from harness.data.scorers.text import BestOfAnswers, overlap_f1
-from harness.core.registry import register
 
 # The marks that LongBench deletes. It has 》 but not 《, and scores depend on that.
 _MARKS = (

@@ -2,8 +2,8 @@
 
 from difflib import SequenceMatcher
 
-from harness.data.scorers.text import BestOfAnswers
 from harness.core.registry import register
+from harness.data.scorers.text import BestOfAnswers
 
 
 @register

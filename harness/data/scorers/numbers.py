@@ -3,8 +3,8 @@
 import re
 from decimal import Decimal
 
-from harness.data.scorers.text import BestOfAnswers
 from harness.core.registry import register
+from harness.data.scorers.text import BestOfAnswers
 
 # A hyphen straight after a digit, letter or bracket subtracts or joins: it is not a sign.
 _NUMBER = re.compile(

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 
 from harness.core.dataset import Scorer
-from harness.data.scorers.text import BestOfAnswers
 from harness.core.registry import register
+from harness.data.scorers.text import BestOfAnswers
 
 # The `rouge` package traces a subsequence by recursion. Past this many steps it overflows Python's stack, and
 # LongBench scores the failure as 0.

@@ -8,10 +8,10 @@ from typing import Any
 
 from harness.core import registry
 from harness.core.dataset import Loaded, Sample
+from harness.core.errors import UserError, require, require_choice
 from harness.data.rows import Row, read_rows
 from harness.data.scoring import Rescorable
 from harness.data.selection import samples_digest, take
-from harness.core.errors import UserError, require, require_choice
 
 _USUAL_NAMES = {
     "context": ("context",),

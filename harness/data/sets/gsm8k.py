@@ -6,12 +6,12 @@ from itertools import islice
 from pathlib import Path
 
 from harness.core.dataset import Sample, Scalar
+from harness.core.errors import require, require_choice
+from harness.core.registry import register
 from harness.data.published import Groups, OnHub, Source
 from harness.data.rows import read_rows
 from harness.data.scorers.numbers import last_number, marked_number, reference_number
 from harness.data.scoring import run_scorer
-from harness.core.errors import require, require_choice
-from harness.core.registry import register
 
 _COLUMNS = ("question", "answer")
 _READINGS = ("flexible", "strict")

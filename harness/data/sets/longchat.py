@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.core.dataset import Sample
+from harness.core.registry import register
 from harness.data.hub import PinnedFile
 from harness.data.published import AtAddress, Groups, Source
 from harness.data.rows import read_rows
-from harness.core.registry import register
 
 _RECORD_ENDS = " Now the record ends."
 _VICUNA_WRAPPER = re.compile(r"\AA chat between .*? USER: | ASSISTANT:\s*\Z")

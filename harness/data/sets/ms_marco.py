@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.core.dataset import Sample
+from harness.core.registry import register
 from harness.data.published import Groups, OnHub, Source
 from harness.data.rows import read_rows
-from harness.core.registry import register
 
 _NO_ANSWER = "No Answer Present."
 _INSTRUCTION = "Using the passages, answer in a phrase or one sentence."

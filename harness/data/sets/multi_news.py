@@ -7,10 +7,10 @@ from itertools import zip_longest
 from pathlib import Path
 
 from harness.core.dataset import Sample
-from harness.data.published import Groups, OnHub, Source
-from harness.data.rows import SUFFIXES, opened, read_rows
 from harness.core.errors import require
 from harness.core.registry import register
+from harness.data.published import Groups, OnHub, Source
+from harness.data.rows import SUFFIXES, opened, read_rows
 
 
 @register

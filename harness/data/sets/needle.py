@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from harness.core.dataset import Loaded, Sample
-from harness.data.rows import read_rows
-from harness.data.scoring import Rescorable
-from harness.data.selection import samples_digest
 from harness.core.digest import derived_seed
 from harness.core.errors import require
 from harness.core.registry import register
+from harness.data.rows import read_rows
+from harness.data.scoring import Rescorable
+from harness.data.selection import samples_digest
 
 _VERSION = 1  # of the wording below
 _DEFAULT_LIMIT = 10

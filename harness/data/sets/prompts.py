@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from harness.core.dataset import Dataset, Loaded, Sample
-from harness.data.selection import samples_digest
 from harness.core.registry import register
+from harness.data.selection import samples_digest
 
 _DEFAULT_LIMIT = 4
 _NEW_TOKENS = 32

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.core.dataset import Sample
+from harness.core.errors import require_choice
+from harness.core.registry import register
 from harness.data.published import Groups, OnHub, Source
 from harness.data.row import Row, is_valid_text
 from harness.data.rows import read_rows
-from harness.core.errors import require_choice
-from harness.core.registry import register
 
 _ROLES = dict.fromkeys(("human", "user"), "user") | dict.fromkeys(
     ("gpt", "chatgpt", "assistant", "bard", "bing"), "assistant"

@@ -6,11 +6,11 @@ from itertools import chain, zip_longest
 from pathlib import Path
 
 from harness.core.dataset import Sample
+from harness.core.errors import require_choice
+from harness.core.registry import register
 from harness.data.hub import PinnedFile
 from harness.data.published import AtAddress, Groups, Source
 from harness.data.rows import Row, read_rows
-from harness.core.errors import require_choice
-from harness.core.registry import register
 
 _MT_BENCH = ("writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities")
 _SUBTASKS = ("mt_bench", "translation", "summarization", "qa", "math_reasoning", "rag")

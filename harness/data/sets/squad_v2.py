@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.core.dataset import Sample, Scalar
+from harness.core.registry import register
 from harness.data.published import Groups, OnHub, Source
 from harness.data.rows import Row, read_rows
 from harness.data.scorers.text import normal_words
 from harness.data.scoring import run_scorer
-from harness.core.registry import register
 
 _NO_ANSWER = "unanswerable"
 _INSTRUCTION = f'Answer with the fewest words you can copy from the passage. If it gives no answer, say "{_NO_ANSWER}".'

@@ -15,9 +15,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from transformers.utils import cached_file, logging
 
 from harness.core.digest import derived_seed
-from harness.engine.device import Device
 from harness.core.errors import UserError, require
 from harness.core.models import ModelConfig
+from harness.engine.device import Device
 
 _CHECKPOINT_NAMES = ("model.safetensors", "model.safetensors.index.json")
 

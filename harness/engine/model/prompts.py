@@ -2,17 +2,16 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import date
 from itertools import takewhile
 from typing import Any
 
 from harness.core.dataset import Sample
 from harness.core.digest import derived_seed
-from harness.engine.model.loading import ModelSource
 from harness.core.errors import UserError, require
-from harness.core.workload import Workload
 from harness.core.request import Request
+from harness.core.workload import Workload
+from harness.engine.model.loading import ModelSource
 
 _QUESTION_MARK = "\ue000"  # a private-use character, which stands in for the question to find where it starts
 _TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")

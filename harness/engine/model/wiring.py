@@ -8,10 +8,10 @@ import torch
 from transformers import AttentionInterface, PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 
-from harness.engine.model import adapters
+from harness.core.errors import UserError, require
 from harness.engine.attention_math import Attend, Scoring
 from harness.engine.experts import expert_layers
-from harness.core.errors import UserError, require
+from harness.engine.model import adapters
 
 _NAME = "harness"
 MixExperts = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]

@@ -6,9 +6,9 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness.data.rows import read_rows
 from harness.core.errors import require
 from harness.core.models import ModelConfig, ModelFacts, resolve_model
+from harness.data.rows import read_rows
 
 if TYPE_CHECKING:
     from methods.banditspec import BanditSpec

@@ -7,12 +7,12 @@ from operator import mul
 import numpy as np
 
 from harness.engine import Row
-from methods.banditspec.policies.acceptance import DepthRates, GuessRates
 from methods.banditspec.arms import Arm
-from methods.banditspec.policies.costs import DraftCost, VerifyCost
 from methods.banditspec.drafters.base import Drafter, FreeDrafter
 from methods.banditspec.drafters.indexes import Guess
+from methods.banditspec.policies.acceptance import DepthRates, GuessRates
 from methods.banditspec.policies.base import Policy, Round, room
+from methods.banditspec.policies.costs import DraftCost, VerifyCost
 
 # What verifying one more token may be worth, in accepted tokens. Each price gives a plan with an arm for each row.
 _PRICES = np.array([0.01, 0.03, 0.06, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.75, 0.9])

@@ -5,19 +5,19 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from harness.engine import Engine, ModelSource
 from harness.core.errors import require
 from harness.core.models import ModelConfig
+from harness.engine import Engine, ModelSource
 from methods.banditspec import BanditSpec, sources
-from methods.banditspec.policies.bandits import BanditPolicy, Exp3Spec, Fixed, UcbSpec
-from methods.banditspec.drafters.corpus import Corpus, CorpusIndex
 from methods.banditspec.drafters.base import Drafter, FreeDrafter
+from methods.banditspec.drafters.corpus import Corpus, CorpusIndex
 from methods.banditspec.drafters.eagle import EagleDrafter
 from methods.banditspec.drafters.head import read_head
 from methods.banditspec.drafters.indexes import LookupIndex, SuffixIndex
-from methods.banditspec.policies.informed import Informed
 from methods.banditspec.drafters.networks import ModelDrafter
+from methods.banditspec.policies.bandits import BanditPolicy, Exp3Spec, Fixed, UcbSpec
 from methods.banditspec.policies.base import Policy
+from methods.banditspec.policies.informed import Informed
 from methods.banditspec.policies.quota import Quota
 from methods.banditspec.runtime.speculator import Speculator
 

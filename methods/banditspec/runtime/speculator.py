@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from harness.engine import Batch, Draft, Pass, Proposer, Row, Verdict
 from methods.banditspec.arms import Arm
 from methods.banditspec.drafters.base import Drafter
-from methods.banditspec.runtime.ledger import Ledger
 from methods.banditspec.policies.base import Policy, Round, room
 from methods.banditspec.policies.quota import Quota
+from methods.banditspec.runtime.ledger import Ledger
 
 
 class Speculator(Proposer):

@@ -5,8 +5,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from harness.core.errors import UserError, require
-from harness.runner.job import Job, ModelShelf
 from harness.plan import plan_points
+from harness.runner.job import Job, ModelShelf
 
 
 def train_drafter(argv: list[str]) -> None:

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from tqdm import tqdm
 
-from harness.engine import Batch, Draft, Engine, Pass, Proposer, Row
 from harness.core.errors import require
+from harness.engine import Batch, Draft, Engine, Pass, Proposer, Row
 from harness.runner.job import Job
 from methods.banditspec.drafters.eagle import HiddenStates, logit_divisor, record
 from methods.banditspec.drafters.head import Head, build_network, published_weights

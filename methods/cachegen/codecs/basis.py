@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 
 from harness.core.digest import file_digest
-from harness.engine import KVBlock
 from harness.core.errors import UserError
+from harness.engine import KVBlock
 from methods.cachegen.codecs.codec import ModelCard
-from methods.cachegen.frames import Frame, deflated, require_sound, write_frame
 from methods.cachegen.codecs.rotation import Rotation
+from methods.cachegen.frames import Frame, deflated, require_sound, write_frame
 
 EXACT_TOKENS = 4  # a text's first tokens draw most of the attention, and are sent as they are
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from harness.core.digest import digest
-from harness.engine import Engine, KVBlock
 from harness.core.models import resolve_model
+from harness.engine import Engine, KVBlock
 from methods.cachegen.frames import Frame
 
 Arrays = dict[str, torch.Tensor]

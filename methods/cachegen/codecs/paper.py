@@ -3,9 +3,9 @@
 import torch
 
 from methods.cachegen.codecs.codec import Arrays, PlaneCodec
+from methods.cachegen.codecs.quantise import as_float16, dequantise, to_symbols
 from methods.cachegen.entropy.rans import Layout, Tables, count_symbols, read_streams, stream_arrays
 from methods.cachegen.frames import Frame, deflated
-from methods.cachegen.codecs.quantise import as_float16, dequantise, to_symbols
 
 GROUP_TOKENS = 10
 BIN_SIZES = (0.5, 1.0, 1.5)  # for each third of the layers

@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 
 from methods.cachegen.codecs.codec import Arrays, ModelCard, PlaneCodec
+from methods.cachegen.codecs.quantise import centres_of, quantise, step_sizes
 from methods.cachegen.entropy.rans import Layout, Tables, count_symbols, read_streams, stream_arrays
 from methods.cachegen.frames import Frame, require_sound
 from methods.cachegen.levels import Bins
-from methods.cachegen.codecs.quantise import centres_of, quantise, step_sizes
 
 SEGMENT_TOKENS = 256
 

@@ -5,14 +5,14 @@ import math
 import torch
 import torch.nn.functional as F
 
-from harness.engine import KVBlock
 from harness.core.errors import require
+from harness.engine import KVBlock
 from methods.cachegen.codecs.basis import EXACT_TOKENS, Basis, by_token, to_units
 from methods.cachegen.codecs.codec import Arrays, Codec, ModelCard
+from methods.cachegen.codecs.synthesis import Synthesis, product_dtype
+from methods.cachegen.entropy.ladder import RUNGS_PER_OCTAVE, Ladder
 from methods.cachegen.entropy.rans import ABREAST, Layout, empty_floats, read_streams, stream_arrays
 from methods.cachegen.frames import Frame, deflated, require_sound
-from methods.cachegen.entropy.ladder import RUNGS_PER_OCTAVE, Ladder
-from methods.cachegen.codecs.synthesis import Synthesis, product_dtype
 
 STEPS = {1: 1.3, 2: 0.75, 3: 0.4, 4: 0.2}  # the basis scales a channel's mean variance to 1
 _EXACT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 
 from methods.cachegen.codecs.codec import Arrays, ModelCard, PlaneCodec
+from methods.cachegen.codecs.quantise import centres_of, dequantise, quantise, step_sizes
 from methods.cachegen.frames import Frame, require_sound
 from methods.cachegen.levels import UNIFORM_BINS
-from methods.cachegen.codecs.quantise import centres_of, dequantise, quantise, step_sizes
 
 _NIBBLE_BINS = 16
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from methods.cachegen.frames import Frame, require_sound
 from methods.cachegen.entropy.launch import launch
+from methods.cachegen.frames import Frame, require_sound
 
 TOTAL = 1 << 16  # of a table's frequencies
 MOST_STREAM_SYMBOLS = 32000  # at two bytes each, a stream's length still fits 16 bits

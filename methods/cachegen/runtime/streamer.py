@@ -10,8 +10,8 @@ from harness.engine import Batch, Feed, KVBlock, Row, Transport
 from harness.runner.job import Job
 from methods.cachegen import CacheGen
 from methods.cachegen.coder import Coder
-from methods.cachegen.runtime.costs import Costs, measure_costs
 from methods.cachegen.levels import LEVELS, TEXT
+from methods.cachegen.runtime.costs import Costs, measure_costs
 from methods.cachegen.runtime.schedule import AS_TEXT, Chunk, Policy, Sending, schedule
 from methods.cachegen.stream import Stream
 

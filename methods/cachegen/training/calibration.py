@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from harness.data.rows import opened
 from harness.core.errors import require
+from harness.data.rows import opened
 
 _SHIPPED = Path(__file__).with_name("calibration.txt")
 _MOST_BYTES = 1 << 18

@@ -5,8 +5,8 @@ import shutil
 from pathlib import Path
 
 from harness.core.errors import UserError, require
-from harness.runner.job import ModelShelf
 from harness.plan import plan_points
+from harness.runner.job import ModelShelf
 from methods.cachegen import CacheGen
 
 

@@ -7,15 +7,15 @@ import torch
 from filelock import FileLock
 
 from harness.core.digest import digest
-from harness.engine import Engine, Prompter
 from harness.core.errors import require
 from harness.core.paths import user_cache
 from harness.core.workload import Workload
+from harness.engine import Engine, Prompter
 from methods.cachegen.codecs.basis import Basis, Group, to_units
-from methods.cachegen.training.calibration import read_calibration
 from methods.cachegen.codecs.codec import ModelCard
-from methods.cachegen.entropy.ladder import ladder_cdf
 from methods.cachegen.codecs.rotation import find_rotation
+from methods.cachegen.entropy.ladder import ladder_cdf
+from methods.cachegen.training.calibration import read_calibration
 from methods.cachegen.training.statistics import Effects, Moments
 
 _RECIPE = 1  # part of a cached basis's name: raise it when fitting changes

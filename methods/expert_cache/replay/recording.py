@@ -4,14 +4,14 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import closing
 
-from harness.engine import Batch, Engine, ExpertSource, Pass, Routing
 from harness.core.errors import UserError
+from harness.engine import Batch, Engine, ExpertSource, Pass, Routing
 from harness.runner.job import Job
 from methods.expert_cache.knobs import ExpertCache
-from methods.expert_cache.runtime.predictors import Predictor, Scores
-from methods.expert_cache.runtime.cache import build_predictor, smallest_cache
 from methods.expert_cache.replay.trace import Trace
 from methods.expert_cache.replay.trace_builder import TraceBuilder
+from methods.expert_cache.runtime.cache import build_predictor, smallest_cache
+from methods.expert_cache.runtime.predictors import Predictor, Scores
 
 _UNTIMED_FIELDS = (
     *("sample_id", "category", "prompt_tokens", "new_tokens", "truncated", "output_text", "output_ids"),

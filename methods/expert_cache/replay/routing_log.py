@@ -4,9 +4,9 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+from harness.core.errors import require
 from harness.data.row import Row
 from harness.data.rows import read_rows
-from harness.core.errors import require
 from methods.expert_cache.geometry import Geometry
 from methods.expert_cache.replay.trace import Trace
 from methods.expert_cache.replay.trace_builder import TraceBuilder

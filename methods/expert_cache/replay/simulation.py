@@ -7,10 +7,10 @@ from typing import Any
 from harness.core.records import SampleRecord
 from methods.expert_cache.counts import Counts, row_figures, row_ratios
 from methods.expert_cache.knobs import ExpertCache
+from methods.expert_cache.replay.trace import Guess, Trace, TracedPass
 from methods.expert_cache.scheduler import Load, Scheduler, Transfer
 from methods.expert_cache.stride import on_entry, on_routing
 from methods.expert_cache.timeline import Timeline
-from methods.expert_cache.replay.trace import Guess, Trace, TracedPass
 
 
 def replay(knobs: ExpertCache, trace: Trace, timeline: Timeline | None = None) -> Iterator[SampleRecord]:

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from harness.engine import ExpertLayer, expert_layers
 from harness.core.errors import require
+from harness.engine import ExpertLayer, expert_layers
 
 
 def moe_layers(model: Any) -> list[ExpertLayer]:

@@ -6,19 +6,19 @@ from time import perf_counter
 
 from torch.utils.hooks import RemovableHandle
 
-from harness.engine import Batch, Engine, ExpertSource, Pass, Routing
 from harness.core.errors import require
-from methods.expert_cache.runtime.blocks import decoder_blocks
+from harness.engine import Batch, Engine, ExpertSource, Pass, Routing
 from methods.expert_cache.counts import Counts, row_figures, row_ratios
 from methods.expert_cache.knobs import ExpertCache
+from methods.expert_cache.replay.trace import Trace
+from methods.expert_cache.runtime.blocks import decoder_blocks
 from methods.expert_cache.runtime.learned import LearnedPredictor
 from methods.expert_cache.runtime.link import BackgroundLink, InlineLink
 from methods.expert_cache.runtime.predictors import Predictor, RouterPredictor, Scores, Sink
-from methods.expert_cache.scheduler import Scheduler
 from methods.expert_cache.runtime.slots import Slots
-from methods.expert_cache.weights.slow_tier import SlowTier, pieces_of
+from methods.expert_cache.scheduler import Scheduler
 from methods.expert_cache.timeline import Timeline
-from methods.expert_cache.replay.trace import Trace
+from methods.expert_cache.weights.slow_tier import SlowTier, pieces_of
 
 
 class CacheRuntime(ExpertSource):

@@ -9,11 +9,11 @@ import torch
 from accelerate import dispatch_model
 from transformers import PreTrainedModel
 
-from harness.engine import Batch, Device, Engine, ModelSource, Pass, Runtime
 from harness.core.paths import user_cache
-from methods.expert_cache.runtime.blocks import decoder_blocks, moe_layers
+from harness.engine import Batch, Device, Engine, ModelSource, Pass, Runtime
 from methods.expert_cache.counts import Counts, fresh_counts, row_figures
 from methods.expert_cache.geometry import Geometry
+from methods.expert_cache.runtime.blocks import decoder_blocks, moe_layers
 from methods.expert_cache.runtime.link import wait_until
 
 

@@ -9,8 +9,8 @@ from time import perf_counter
 import torch
 
 from methods.expert_cache.counts import Counts
-from methods.expert_cache.scheduler import Load, Scheduler, Transfer
 from methods.expert_cache.runtime.slots import Slots
+from methods.expert_cache.scheduler import Load, Scheduler, Transfer
 from methods.expert_cache.timeline import Timeline
 
 _SLEEP_ERROR_S = 2e-4

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from harness.engine import Engine, ExpertLayer, Routing, Runtime
 from harness.core.errors import require
+from harness.engine import Engine, ExpertLayer, Routing, Runtime
 from methods.expert_cache.stride import Stride, on_routing
 
 Scores = dict[int, list[float]]  # by target layer: each expert's score, summed over the pass's tokens

@@ -1,8 +1,8 @@
 """The fast tier: a fixed pool of slots, which is all that an expert's computation reads."""
 
 from harness.engine import Device
-from methods.expert_cache.weights.encodings import Tensors
 from methods.expert_cache.scheduler import Transfer
+from methods.expert_cache.weights.encodings import Tensors
 from methods.expert_cache.weights.slow_tier import SlowTier, pieces_of
 
 

@@ -7,15 +7,15 @@ from statistics import fmean
 
 from omegaconf import OmegaConf
 
-from harness.plan.config import Settings, build, one_line_errors
 from harness.core.errors import require
-from harness.runner.job import Job, ModelShelf
 from harness.core.models import resolve_model
 from harness.plan import plan_points
+from harness.plan.config import Settings, build, one_line_errors
+from harness.runner.job import Job, ModelShelf
 from methods.expert_cache.checks import check_ranges, model_shape
 from methods.expert_cache.knobs import STRIDE_KNOBS, ExpertCache
-from methods.expert_cache.training.recipe import LOSSES, TARGETS, Recipe
 from methods.expert_cache.stride import BLOCK_INPUT, Stride
+from methods.expert_cache.training.recipe import LOSSES, TARGETS, Recipe
 
 _PREFIX = "expert_cache."
 
@@ -80,9 +80,9 @@ def _train(overrides: list[str], knobs: ExpertCache, recipe: Recipe, path: Path)
     from tqdm import tqdm
 
     from methods.expert_cache.runtime.blocks import moe_layers
-    from methods.expert_cache.training.examples import examples_for
     from methods.expert_cache.runtime.learned import KIND
     from methods.expert_cache.stored import write_stored
+    from methods.expert_cache.training.examples import examples_for
     from methods.expert_cache.training.fit import held_out, train_networks
 
     stride = Stride(**knobs.given(STRIDE_KNOBS))

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 from harness.core.digest import derived_seed
-from harness.engine import Batch, Engine, ExpertSource, Pass, Request, Routing
 from harness.core.errors import require
+from harness.engine import Batch, Engine, ExpertSource, Pass, Request, Routing
 from harness.runner.job import Job
-from methods.expert_cache.runtime.features import Features
+from methods.expert_cache.replay.trace_files import recorded_once
 from methods.expert_cache.runtime.cache import smallest_cache
+from methods.expert_cache.runtime.features import Features
 from methods.expert_cache.stored import Arrays, read_arrays, read_header, write_stored
 from methods.expert_cache.stride import Stride, on_entry
-from methods.expert_cache.replay.trace_files import recorded_once
 
 _KIND = "examples"
 _HALF_MAX = torch.finfo(torch.float16).max

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 
 from harness.core.errors import require
 from methods.expert_cache.runtime.learned import Network, run_network
-from methods.expert_cache.training.recipe import Recipe
 from methods.expert_cache.stored import Arrays
 from methods.expert_cache.stride import Stride
+from methods.expert_cache.training.recipe import Recipe
 
 _HELD_OUT_SHARE = 0.1
 _WINDOW_EPOCHS = 20

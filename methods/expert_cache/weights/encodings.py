@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from harness.engine import Device
 from harness.core.errors import require
+from harness.engine import Device
 
 _BLOCK = 64  # weights that share a scale
 Tensors = dict[str, torch.Tensor]

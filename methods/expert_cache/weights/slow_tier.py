@@ -9,13 +9,13 @@ from tempfile import TemporaryFile
 import torch
 from transformers import PreTrainedModel
 
-from harness.engine import Device, ExpertLayer, ModelSource
 from harness.core.errors import require
 from harness.core.paths import user_cache
+from harness.engine import Device, ExpertLayer, ModelSource
+from methods.expert_cache.geometry import Geometry
 from methods.expert_cache.runtime.blocks import moe_layers
 from methods.expert_cache.weights.checkpoint import Checkpoint
 from methods.expert_cache.weights.encodings import Encoding, Quantised, Tensors
-from methods.expert_cache.geometry import Geometry
 
 _FUSED = "gate_up_proj"  # two weight tensors in one
 _ALIGNMENT = 256

@@ -6,8 +6,8 @@ from pathlib import Path
 from xml.parsers import expat
 from xml.sax import saxutils
 
-from harness.data.rows import opened
 from harness.core.errors import UserError, require
+from harness.data.rows import opened
 
 MAX_CHARACTERS = 8_000_000
 MAX_DEPTH = 32

@@ -2,9 +2,9 @@ from collections import Counter
 
 import pytest
 
+from harness.core.errors import UserError
 from harness.data.sets.needle import Needle
 from harness.data.sets.prompts import Prompts
-from harness.core.errors import UserError
 
 
 def test_prompts_are_few_by_default_and_some_share_a_context(load):

@@ -1,7 +1,7 @@
 import pytest
 
-from harness.data.sets.file import File
 from harness.core.errors import UserError
+from harness.data.sets.file import File
 
 ROWS = [{"id": "a", "prompt": "Who {x}?", "context": "Ann did.", "answers": ["Ann", "Annie"]}, {"prompt": "Hello"}]
 

@@ -3,10 +3,10 @@ from dataclasses import replace
 
 import pytest
 
-from harness.data.longbench_tasks import TASK_NAMES, TASKS
-from harness.data.sets.longbench import OFFICIAL_TEMPLATES, LongBench
 from harness.core.digest import file_digest
 from harness.core.errors import UserError
+from harness.data.longbench_tasks import TASK_NAMES, TASKS
+from harness.data.sets.longbench import OFFICIAL_TEMPLATES, LongBench
 
 ROW = {"context": "a {input} b", "input": "why {context}?", "answers": ["x"], "length": 4000, "all_classes": None}
 UNWRAPPED = {"trec", "triviaqa", "samsum", "lsht", "lcc", "repobench-p"}

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import pytest
 
+from harness.core.errors import UserError
 from harness.data.sets.gsm8k import Gsm8k
 from harness.data.sets.longchat import LongChat
 from harness.data.sets.ms_marco import MsMarco
@@ -12,7 +13,6 @@ from harness.data.sets.multi_news import MultiNews
 from harness.data.sets.sharegpt import ShareGpt
 from harness.data.sets.spec_bench import SpecBench
 from harness.data.sets.squad_v2 import SquadV2
-from harness.core.errors import UserError
 
 
 @pytest.fixture

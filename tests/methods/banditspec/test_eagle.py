@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
-from harness.engine import Runtime, generate
 from harness.core.errors import UserError
+from harness.engine import Runtime, generate
 from methods.banditspec import BanditSpec
 from methods.banditspec.runtime.assembly import assemble
 from methods.banditspec.training.command import train_drafter

@@ -9,11 +9,11 @@ import pytest
 from harness.engine import Draft, Request, Row, Verdict
 from methods.banditspec import BanditSpec
 from methods.banditspec.arms import parse_arms
-from methods.banditspec.runtime.assembly import assemble
+from methods.banditspec.drafters.base import Drafter, agreeing
 from methods.banditspec.policies.bandits import Fixed
 from methods.banditspec.policies.costs import VerifyCost
-from methods.banditspec.drafters.base import Drafter, agreeing
 from methods.banditspec.policies.informed import Informed
+from methods.banditspec.runtime.assembly import assemble
 from methods.banditspec.runtime.speculator import Speculator
 
 PROMPT = 200

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from harness.core.dataset import Sample
-from harness.engine import Prompter, Request, Sampling, generate
 from harness.core.workload import Workload
+from harness.engine import Prompter, Request, Sampling, generate
 from methods.banditspec import BanditSpec
 from methods.banditspec.runtime.assembly import assemble
 from methods.cachegen import CacheGen

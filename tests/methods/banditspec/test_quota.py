@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from harness.engine import Runtime, generate
 from methods.banditspec import BanditSpec
-from methods.banditspec.runtime.assembly import assemble
 from methods.banditspec.policies.quota import Quota
+from methods.banditspec.runtime.assembly import assemble
 from tests.methods.banditspec.support import ragged_requests
 
 

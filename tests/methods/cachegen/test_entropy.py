@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.core.errors import UserError
-from methods.cachegen.entropy.rans import Layout, Tables, count_symbols
 from methods.cachegen.entropy.ladder import ladder_cdf
+from methods.cachegen.entropy.rans import Layout, Tables, count_symbols
 from tests.methods.cachegen import reference
 from tests.methods.cachegen.blocks import decoded_symbols, random_symbols
 

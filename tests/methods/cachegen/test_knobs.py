@@ -6,9 +6,9 @@ from harness.core.errors import UserError
 from harness.core.workload import Workload
 from methods.cachegen import CacheGen
 from methods.cachegen.codecs.basis import Basis
+from methods.cachegen.runtime.traces import read_traces
 from methods.cachegen.training.calibration import read_calibration
 from methods.cachegen.training.command import fit_basis
-from methods.cachegen.runtime.traces import read_traces
 
 
 def validate(**knobs):

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from harness.core.dataset import Sample
-from harness.engine import Device, Feed, Request, Runtime, generate
 from harness.core.models import ModelConfig
+from harness.engine import Device, Feed, Request, Runtime, generate
 from methods.expert_cache import ExpertCache
 from methods.expert_cache.policies import POLICIES
-from methods.expert_cache.runtime.predictors import RouterPredictor
 from methods.expert_cache.runtime.cache import CacheRuntime
+from methods.expert_cache.runtime.predictors import RouterPredictor
 from methods.expert_cache.runtime.slots import Slots
 from methods.expert_cache.stride import Stride
 from tests.methods.expert_cache.support import on_demand, rate

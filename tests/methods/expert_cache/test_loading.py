@@ -7,11 +7,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from harness.engine import Feed
 from harness.core.errors import UserError
+from harness.engine import Feed
 from methods.expert_cache import ExpertCache
-from methods.expert_cache.weights.encodings import import_bitsandbytes
 from methods.expert_cache.runtime.cache import CacheRuntime
+from methods.expert_cache.weights.encodings import import_bitsandbytes
 from tests.support.running import load_engine, random_prompt, stock_model
 from tests.support.tiny import MOE_FAMILIES
 
@@ -77,7 +77,9 @@ def test_importing_bitsandbytes_fetches_no_kernel(monkeypatch):
             from kernels import get_kernel  # noqa: F401
 
     before = sys.modules.get("kernels", "absent")
-    monkeypatch.setattr("methods.expert_cache.weights.encodings.importlib", SimpleNamespace(import_module=import_module))
+    monkeypatch.setattr(
+        "methods.expert_cache.weights.encodings.importlib", SimpleNamespace(import_module=import_module)
+    )
     import_bitsandbytes()
     assert sys.modules.get("kernels", "absent") == before
 

@@ -7,12 +7,12 @@ import torch
 from harness.core import registry
 from harness.core.errors import UserError
 from methods.expert_cache import ExpertCache
-from methods.expert_cache.training.command import train_predictor
-from methods.expert_cache.training.examples import examples_for
-from methods.expert_cache.training.recipe import Recipe
 from methods.expert_cache.stored import read_header
 from methods.expert_cache.stride import HISTORY_MODES, INPUT_MODES, Stride
+from methods.expert_cache.training.command import train_predictor
+from methods.expert_cache.training.examples import examples_for
 from methods.expert_cache.training.fit import held_out, train_networks
+from methods.expert_cache.training.recipe import Recipe
 from tests.methods.expert_cache.support import SAMPLES, rate
 from tests.support.running import make_job, stock_model
 

@@ -11,10 +11,10 @@ from harness.core.dataset import Sample
 from harness.core.errors import UserError
 from methods.expert_cache import ExpertCache
 from methods.expert_cache.policies import POLICIES
-from methods.expert_cache.replay.simulation import replay
 from methods.expert_cache.replay.routing_log import read_routing_log
-from methods.expert_cache.stored import write_stored
+from methods.expert_cache.replay.simulation import replay
 from methods.expert_cache.replay.trace import Trace
+from methods.expert_cache.stored import write_stored
 from tests.methods.expert_cache.support import on_demand, rate
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "expert_cache"

@@ -4,8 +4,8 @@ from functools import cache
 import torch
 
 from harness.core.dataset import Sample
-from harness.engine import KVBlock, Request, Runtime, Transport, generate
 from harness.core.method import Method, Seam
+from harness.engine import KVBlock, Request, Runtime, Transport, generate
 from harness.runner.shelf import ModelShelf
 from methods.prompt_cache import PromptCache
 from methods.prompt_cache.dataset import with_assembly

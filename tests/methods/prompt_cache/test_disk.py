@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from harness.engine import Request
 from harness.core.errors import UserError
+from harness.engine import Request
 from methods.prompt_cache.disk import Disk
 from methods.prompt_cache.store import Entry, Store
 from tests.methods.prompt_cache.support import Rounding, Server

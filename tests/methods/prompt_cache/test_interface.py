@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from harness.data.scoring import rescore
 from harness.core.errors import UserError
 from harness.core.workload import Workload
+from harness.data.scoring import rescore
 from methods.prompt_cache import Pml, PromptCache, Session, escape
 from tests.methods.prompt_cache.support import TOKENIZER, WORKED, Rounding
 from tests.support.running import make_job

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from harness.engine import Request, generate
 from harness.core.errors import UserError
+from harness.engine import Request, generate
 from methods.snapkv import SnapKV
 from tests.methods.prompt_cache.support import WORKED, Rounding, Server, ids, lay_out, pml_request
 from tests.support.running import stock_model, stock_tokens

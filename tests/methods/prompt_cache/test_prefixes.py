@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.core.dataset import Sample
-from harness.engine import Prompter, Request, Runtime, generate
 from harness.core.workload import Workload
+from harness.engine import Prompter, Request, Runtime, generate
 from methods.prompt_cache import PromptCache
 from methods.prompt_cache.prefixes import longest_prefix
 from methods.prompt_cache.store import Entry

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness.core.dataset import Sample
-from harness.engine import Prompter, Request, generate
 from harness.core.workload import Workload
+from harness.engine import Prompter, Request, generate
 from methods.snapkv import SnapKV
 from methods.snapkv.runtime import SnapKVKeeper
 from methods.snapkv.selection import winners_and_window
