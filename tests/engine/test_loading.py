@@ -9,7 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from harness.core.errors import UserError
 from harness.core.models import ModelConfig
-from harness.engine import Device, Feed, ModelSource, Request, generate, loading
+from harness.engine import Device, Feed, ModelSource, Request, generate
+from harness.engine.model import loading
 from harness.engine.norms import FusedNorm, fuse_norms
 from tests.support.running import load_engine, random_prompt, stock_tokens
 

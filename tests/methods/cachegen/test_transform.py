@@ -7,12 +7,14 @@ import torch
 from harness.core.errors import UserError
 from harness.data.rows import read_rows
 from harness.engine import Feed, KVBlock
-from methods.cachegen import CacheGen, fit, transform
+from methods.cachegen import CacheGen
+from methods.cachegen.codecs import transform
 from methods.cachegen.codecs.basis import Basis, by_token, to_units
 from methods.cachegen.codecs.codec import ModelCard
 from methods.cachegen.codecs.rotation import find_rotation
 from methods.cachegen.codecs.synthesis import IntegerSynthesis
 from methods.cachegen.coder import Coder
+from methods.cachegen.training import fit
 from methods.cachegen.training.calibration import read_calibration
 from methods.cachegen.training.sensitivity import Sensitivity
 from tests.methods.cachegen.blocks import joined
