@@ -16,6 +16,7 @@ _COMMANDS = {
     "report": "harness.commands.report:report",
     "score": "harness.commands.score:score",
     "export": "harness.commands.score:export",
+    "fetch": "harness.commands.fetch:fetch",
     "doctor": "harness.commands.doctor:doctor",
 }
 _APPLICATION = "harness.commands.hydra.application:main"
