@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from harness.core.request import Completion, Request
+from harness.core.request import Completion, Load, Request
 
 
 class Backend:
@@ -15,4 +15,15 @@ class Backend:
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         """Runs the requests together, and returns their completions in the same order."""
+        raise NotImplementedError
+
+    def serve(self, requests: Sequence[Request], load: Load) -> list[Completion]:
+        """Runs each request from its `arrival_s` on, and returns the completions in the same order.
+
+        Requests come sorted by arrival and start in that order, as soon as `load` allows. One that can never fit, or
+        that fails, gets a completion with an `error`, and the rest go on.
+
+        A closed loop is `load.concurrency` with every arrival at 0. A back end treats it like any other load. The
+        runner then counts each request's time from the moment that an earlier one ended and so freed its client.
+        """
         raise NotImplementedError

@@ -20,6 +20,15 @@ class Request:
     truncated: bool = False
     sample: Sample | None = None
     newline_id: int | None = None  # one of `end_ids`, which ends no output that is still only whitespace
+    arrival_s: float = 0.0  # under load: when it is due, in seconds from the start of `Backend.serve`
+
+
+@dataclass(frozen=True)
+class Load:
+    """What limits the requests in flight. None means no limit."""
+
+    concurrency: int | None = None
+    kv_memory_bytes: int | None = None  # the KV cache of all requests together
 
 
 @dataclass
@@ -38,3 +47,8 @@ class Completion:
     active: bool | None = None  # whether every method acted on it
     figures: dict[str, Scalar] = field(default_factory=dict)
     ratios: dict[str, tuple[float, float]] = field(default_factory=dict)
+    kv_peak_bytes: int | None = None  # the most KV that this request held at any time
+    error: str | None = None  # why it failed; `last_token_s` is then when it was given up, and nothing else counts
+    arrival_s: float = 0.0  # when it was due: the request's own `arrival_s`
+    started_s: float | None = None  # when an engine admitted it, or a client sent it
+    token_times_s: list[float] | None = None  # one for each output token; tokens that came together share a time
