@@ -24,6 +24,7 @@ class Sample:
     stop_at_newline_token: bool = False  # the newline token counts as an end token
     token_ids: tuple[int, ...] | None = None  # the exact prompt, used in place of the text
     meta: Mapping[str, Any] = field(default_factory=dict)  # for scorers and methods
+    answer_prefix: str = ""  # starts the reply for the model, after the chat template; part of the question
 
 
 @dataclass(frozen=True)

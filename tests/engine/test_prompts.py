@@ -25,6 +25,12 @@ def test_the_context_ends_where_the_question_begins(tiny_model):
     assert prompter.request(Sample("2", "Why?")).context_length == 0
 
 
+def test_an_answer_prefix_follows_the_template_and_is_no_part_of_the_context(tiny_model):
+    prompter, tokenizer = prompter_for(tiny_model())
+    request = prompter.request(Sample("1", "Why?", "Why not. ", answer_prefix="Because"))
+    assert tokenizer.decode(request.prompt[request.context_length :]) == "Why?<|end|>\n<|start|>assistant\nBecause"
+
+
 def test_one_token_is_always_left_to_prefill(tiny_model):
     request = prompter_for(tiny_model())[0].request(Sample("1", "", "all context", chat=False))
     assert request.context_length == len(request.prompt) - 1

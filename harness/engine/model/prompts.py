@@ -68,6 +68,7 @@ class Prompter:
         if self._workload.max_prompt_tokens or self.context_limit is None:
             return self._workload.max_prompt_tokens
         wrapping = len(self._encode(sample, self.render_chat([("user", "?")]))) if sample.chat else 0
+        wrapping += len(self._tokenizer.encode(sample.answer_prefix, add_special_tokens=False))
         fits = self.context_limit - max_new_tokens - wrapping - _TEMPLATE_ALLOWANCE
         if fits < 2:
             raise UserError(f"{max_new_tokens} new tokens leave no room in a context of {self.context_limit}")
@@ -81,7 +82,7 @@ class Prompter:
             context = text.removesuffix(sample.question)
         else:
             context = text[: _common_length(text, sample.context)]
-        prompt = self._encode(sample, self._wrap(sample, text))
+        prompt = self._encode(sample, self._wrap(sample, text) + sample.answer_prefix)
         context_length = 0
         if context or sample.history:
             lead = self._wrap(sample, context + _QUESTION_MARK).rpartition(_QUESTION_MARK)[0]
