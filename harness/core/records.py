@@ -56,6 +56,7 @@ class SampleRecord:
     batch_ms: float | None = None  # the whole batch's time, over its rows: summed, it is the time spent generating
     prepare_ms: float | None = None  # one-off work left out of the times above, over the batch's rows
     kv_bytes: int | None = None  # this row's KV entries at the end of prefill
+    kv_peak_bytes: int | None = None  # the most KV that this row held at any time
     peak_memory_bytes: int | None = None  # the peak while the batch ran
     active: bool | None = None  # whether every selected method acted; None for the baseline
     paired: dict[str, Any] | None = None  # interleave=true: the baseline's ttft_ms, tpot_ms, batch_ms, new_tokens

@@ -1,6 +1,9 @@
 """How a point runs its samples."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+# These say how a method runs or is measured, so points that differ only in them share a baseline.
+METHOD_KEYS = ("interleave", "kl", "kv_fraction", "kv_budget")
 
 
 @dataclass
@@ -23,3 +26,8 @@ class Workload:
     compile: bool = False
     interleave: bool = False  # time the baseline beside the method, batch by batch
     kl: bool = True  # measure KL from the baseline where a method alters the KV cache
+    kv_fraction: float | None = None  # the share of the prompt's KV entries that an eviction method keeps
+    kv_budget: int | None = None  # in its place: the entries that it keeps for each head
+
+    def for_baseline(self) -> "Workload":
+        return replace(self, **{key: getattr(Workload, key) for key in METHOD_KEYS})

@@ -11,6 +11,7 @@ from harness.core.digest import digest
 from harness.core.method import Timing
 from harness.core.models import ModelConfig
 from harness.core.point import Point
+from harness.core.workload import METHOD_KEYS
 from harness.plan import keys
 from harness.plan.compose import Base, Composed, Config
 from harness.plan.config import aliases, defaults
@@ -23,8 +24,9 @@ _UNLABELLED = ("method", "model_id", "model_revision", "timing", "lossless")
 
 def columns(point: Point, base: Base) -> Columns:
     workload = dict(vars(point.workload))
-    if not point.methods:
-        del workload["interleave"], workload["kl"]
+    for key in METHOD_KEYS:
+        if not point.methods or workload[key] is None:
+            del workload[key]
     if not point.workload.temperature:
         del workload["top_p"]
     timings = [method.timing for method in point.methods]

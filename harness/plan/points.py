@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from datetime import date
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from harness.core import registry
 from harness.core.dataset import Dataset
 from harness.core.digest import digest
 from harness.core.errors import UserError, require, require_choice
-from harness.core.method import Method
+from harness.core.method import Method, Seam
 from harness.core.models import ModelConfig, ModelFacts, ModelUnreachable, folder_fingerprint, resolve_model
 from harness.core.point import Point
 from harness.core.workload import Workload
@@ -25,9 +25,12 @@ from harness.plan.devices import Site
 from harness.plan.plugins import code_digests, dataset_classes, plugins_for
 
 # Raise it when the same config comes to mean other numbers, so that no stored result is reused.
-IDENTITY_VERSION = 1
+IDENTITY_VERSION = 2
 _ID_LENGTH = 16
-_COUNTS = ("limit", "max_new_tokens", "max_prompt_tokens", "batch_size", "repeats", "threads", "prefill_chunk")
+_COUNTS = (
+    *("limit", "max_new_tokens", "max_prompt_tokens", "batch_size", "repeats", "threads", "prefill_chunk"),
+    "kv_budget",
+)
 Value = TypeVar("Value")
 
 
@@ -49,6 +52,8 @@ class Resolver:
         _require_distinct_seams(methods)
         stand_in = stand_in_labels(methods) is not None
         workload = self._workload(config | {"device": "cpu"} if stand_in else config)
+        if not any(Seam.KEEP in method.seams for method in methods):
+            workload.kv_fraction = workload.kv_budget = None
         self._validate(methods, workload, None)
         if stand_in:
             return Point(self._identity({}, workload, methods), "", ModelConfig(), Dataset(), workload, methods)
@@ -61,7 +66,7 @@ class Resolver:
             (config["dataset"], workload.limit, workload.seed), lambda: self._dataset(config["dataset"], workload)
         )
         inputs = {"model": model_identity, "dataset": data_identity}
-        plain = replace(workload, interleave=Workload.interleave, kl=Workload.kl)
+        plain = workload.for_baseline()
         baseline = self._once((inputs, plain), lambda: self._identity(inputs, plain, ()))
         if not methods:
             return Point(baseline, baseline, model, dataset, plain, ())
@@ -81,6 +86,9 @@ class Resolver:
         require(0 <= workload.seed < 2**63, f"seed must be from 0 to 2^63 - 1, not {workload.seed}")
         require(0 <= workload.temperature < math.inf, f"temperature must be 0 or more, not {workload.temperature}")
         require(0 < workload.top_p <= 1, f"top_p must be above 0 and at most 1, not {workload.top_p}")
+        fraction = workload.kv_fraction
+        require(fraction is None or 0 < fraction <= 1, f"kv_fraction must be above 0 and at most 1, not {fraction}")
+        require(fraction is None or workload.kv_budget is None, "give kv_fraction or kv_budget, not both")
         require_choice("device", workload.device, ("auto", "cpu", "cuda"))
         require_choice("dtype", workload.dtype, ("auto", "float32", "bfloat16", "float16"))
         workload.device = self._site.device(workload.device)

@@ -2,7 +2,7 @@
 
 from dataclasses import fields
 
-from harness.core.workload import Workload
+from harness.core.workload import METHOD_KEYS, Workload
 
 TABLE_FORMAT = 1
 BASELINE_METHOD = "none"
@@ -24,12 +24,13 @@ FIRST_SETTINGS = ("model", "dataset", "method", "cache_rate")
 SPEEDUPS = ("speedup", "ttft_speedup", "tpot_speedup", "throughput_speedup")
 STANDARD_FIGURES = (
     *("decode_hit_rate", "prefill_hit_rate", "decode_ready_rate", "prefill_ready_rate"),
-    *("bits_per_value", "kl"),
+    *("bits_per_value", "kl", "token_agreement_rate"),
 )
 _HEADLINES = ("score", "ttft_ms", "tpot_ms", "tokens_per_s")
 POINT_MEASURES = (
-    *("timing", "lossless", "n", "n_failed", *_HEADLINES, "latency_ms", "kv_bytes", "peak_memory_bytes"),
-    *("match_rate", "first_divergence", "active_rate", *STANDARD_FIGURES),
+    *("timing", "lossless", "n", "n_failed", *_HEADLINES, "latency_ms"),
+    *("kv_bytes", "kv_peak_bytes", "peak_memory_bytes", "match_rate", "first_divergence", "active_rate"),
+    *STANDARD_FIGURES,
     *_with_bounds(*SPEEDUPS, "score_change"),
     *("pairing", "baseline_drift", "length_ratio", "prompt_tokens", "new_tokens", "prepare_ms"),
     *("empty_rate", "truncated_rate", "cut_off_rate"),
@@ -38,8 +39,8 @@ POINT_MEASURES = (
 )
 SAMPLE_MEASURES = (
     *("timing", "lossless", "point_status", "sample_id", "repeat", "category", *_HEADLINES),
-    *("batch_ms", "prepare_ms", "kv_bytes", "peak_memory_bytes", "prompt_tokens", "new_tokens", "truncated"),
-    *("active", "match", "first_divergence", "finish_reason", "output_text", "output_ids"),
+    *("batch_ms", "prepare_ms", "kv_bytes", "kv_peak_bytes", "peak_memory_bytes", "prompt_tokens", "new_tokens"),
+    *("truncated", "active", "match", "first_divergence", "finish_reason", "output_text", "output_ids"),
 )
 POINT_NOTES = ("baseline", "hardware", "error", "warnings", "command", "format")
 SAMPLE_NOTES = ("baseline", "error", "format")
@@ -56,7 +57,7 @@ FLAGS = frozenset(("lossless", "truncated", "active", "match"))
 COUNTS = frozenset(
     (
         *("n", "n_failed", "repeat", "format", "first_divergence"),
-        *("prompt_tokens", "new_tokens", "kv_bytes", "peak_memory_bytes"),
+        *("prompt_tokens", "new_tokens", "kv_bytes", "kv_peak_bytes", "peak_memory_bytes"),
     )
 )
 REALS = FIXED - TEXT - FLAGS - COUNTS
@@ -72,6 +73,7 @@ _CAPTIONS = {
     "latency_ms": "Request latency (ms)",
     "tokens_per_s": "Throughput (tokens/s)",
     "kv_bytes": "KV cache (bytes)",
+    "kv_peak_bytes": "Peak KV cache (bytes)",
     "speedup": "Latency speed-up (×)",
     "ttft_speedup": "First-token speed-up (×)",
     "tpot_speedup": "Decode speed-up (×)",
@@ -80,13 +82,16 @@ _CAPTIONS = {
     "dataset.length": "Prompt length (tokens)",
     "stored_bytes": "KV cache as stored (bytes)",
     "kl": "KL from the baseline (nats)",
+    "token_agreement_rate": "Best tokens equal to the baseline's",
+    "kv_fraction": "Share of the KV cache kept",
+    "kv_budget": "KV entries kept for each head",
 }
 _UNITS = {"_ms": "ms", "_bytes": "bytes", "_gbps": "Gbit/s", "_per_s": "1/s"}
 
 
 def is_workload(setting: str) -> bool:
     """Whether a point shares this setting with its baseline."""
-    return setting.partition(".")[0] in _WORKLOAD and setting not in ("interleave", "workload.kl")
+    return setting.partition(".")[0] in _WORKLOAD and setting not in (*METHOD_KEYS, "workload.kl")
 
 
 def caption(column: str) -> str:

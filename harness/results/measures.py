@@ -12,6 +12,7 @@ from harness.results.samples import Samples, by_name
 
 Row = dict[str, Any]
 _MOST_DISTINCT_TEXTS = 8
+_AVERAGED = ("kv_bytes", "kv_peak_bytes", "prompt_tokens", "new_tokens", "prepare_ms")
 
 
 def spread(name: str, estimate: Estimate) -> Row:
@@ -52,7 +53,7 @@ def _outputs(samples: Samples) -> Row:
     peaks = samples.raw("peak_memory_bytes")
     return {
         **spread("score", bootstrap.bounded_mean(samples["score"], 0, 100)),
-        **{name: average(samples[name]) for name in ("kv_bytes", "prompt_tokens", "new_tokens", "prepare_ms")},
+        **{name: average(samples[name]) for name in _AVERAGED},
         "peak_memory_bytes": float(np.nanmax(peaks)) if np.isfinite(peaks).any() else None,
         "active_rate": average(samples["active"]),
         "truncated_rate": average(samples["truncated"]),

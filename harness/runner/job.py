@@ -128,7 +128,7 @@ class Job:
 
         if not (self.point.workload.interleave and self.point.methods):
             return None
-        baseline = replace(self.point, methods=())
+        baseline = replace(self.point, methods=(), workload=self.point.workload.for_baseline())
         engine = self.engine if self._twin_shares_model else ModelShelf(self._shelf.spread).engine(baseline)[0]
         return EngineBackend(engine, baseline.workload)
 
@@ -179,6 +179,7 @@ class Job:
             reference=scored.reference,
             prepare_ms=(completion.prepare_s or 0.0) * 1e3 if prepared else None,
             kv_bytes=completion.kv_bytes,
+            kv_peak_bytes=completion.kv_peak_bytes,
             peak_memory_bytes=completion.peak_memory_bytes,
             active=completion.active,
             figures=scored.figures | completion.figures,

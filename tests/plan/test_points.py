@@ -171,3 +171,14 @@ def test_bad_input_gets_one_line(desk, arguments, message):
 def test_plan_points_resolves_overrides_on_the_shipped_config(desk):
     baseline, point = plan_points(["model.id=./sparse", "cache_rate=0.25"])
     assert point.baseline_id == baseline.id and point.methods[0].cache_rate == 0.25
+
+
+def test_the_kv_axis_reaches_methods_that_evict_and_leaves_the_rest_alone(desk):
+    points = desk.plan("-m", "method=trim,offload", "kv_fraction=0.25,0.5").points
+    shown = [(planned.columns["method"], planned.columns.get("kv_fraction")) for planned in points]
+    assert shown == [("none", None), ("trim", 0.25), ("trim", 0.5), ("offload", None)]
+    assert [planned.point.workload.kv_fraction for planned in points] == [None, 0.25, 0.5, None]
+    assert points[0].point.id == desk.ids("kv_budget=64")[0] == desk.ids()[0]
+    assert "not both" in desk.error("kv_fraction=0.5", "kv_budget=64")
+    assert "at most 1" in desk.error("kv_fraction=50")
+    assert "at least 1" in desk.error("kv_budget=0")
