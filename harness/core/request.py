@@ -1,6 +1,6 @@
 """What a back end is asked for, and what it answers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from harness.core.dataset import Sample, Scalar
@@ -22,6 +22,20 @@ class Request:
     newline_id: int | None = None  # one of `end_ids`, which ends no output that is still only whitespace
     arrival_s: float = 0.0  # under load: when it is due, in seconds from the start of `Backend.serve`
 
+    def before_stop(self, text: str) -> str:
+        """The output up to any stop text. Leading whitespace never stops an output."""
+        begins = len(text) - len(text.lstrip()) + 1
+        stops = [found for stop in self.stop if (found := text.find(stop, begins)) >= 0]
+        return text[: min(stops, default=None)]
+
+    def finish_reason(self, count: int, last_token: int | None, text: Callable[[], str]) -> str | None:
+        """Why an output of `count` tokens ends here, if it does. `text` decodes it, which few rules need."""
+        if last_token in self.end_ids and (last_token != self.newline_id or text().strip()):
+            return "eos"
+        if self.stop and count >= self.min_new_tokens and self.before_stop(whole := text()) != whole:
+            return "stop"
+        return "length" if count >= self.max_new_tokens else None
+
 
 @dataclass(frozen=True)
 class Load:
@@ -36,7 +50,7 @@ class Completion:
     """One request's output. Times are seconds from the start of the call that made it. None means not measured."""
 
     request: Request
-    output_ids: list[int]
+    output_ids: list[int] | None  # None from a server that does not return them all
     text: str
     finish_reason: str | None  # eos, stop or length
     first_token_s: float
@@ -52,3 +66,13 @@ class Completion:
     arrival_s: float = 0.0  # when it was due: the request's own `arrival_s`
     started_s: float | None = None  # when an engine admitted it, or a client sent it
     token_times_s: list[float] | None = None  # one for each output token; tokens that came together share a time
+    token_count: int = 0  # the server's own count, where there are no `output_ids`
+    dispatch_lag_s: float | None = None  # how much later than it could have a client sent it
+
+    @property
+    def new_tokens(self) -> int:
+        return self.token_count if self.output_ids is None else len(self.output_ids)
+
+    @classmethod
+    def failed(cls, request: Request, error: str, at_s: float = 0.0) -> "Completion":
+        return cls(request, [], "", None, at_s, at_s, error=error, arrival_s=request.arrival_s)
