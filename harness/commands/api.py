@@ -1,0 +1,22 @@
+"""`harness.run`: the command's sweep, called from Python."""
+
+from pandas import DataFrame
+
+from harness.commands.hydra.application import parse_flags, sweep
+from harness.plan.config import create_hydra
+from harness.results import load
+
+
+def run(*overrides: str) -> DataFrame:
+    """Runs what `harness -m OVERRIDES` runs, and returns a row for each of its points.
+
+    Bad input raises UserError. A point that fails raises nothing: its row has the status `failed`.
+    With `dry_run=true` nothing runs, and the rows hold the points' ids and settings.
+    """
+    _, flags = parse_flags(["--multirun", *overrides])
+    swept = sweep(create_hydra(flags.config_dir, flags.config_path), flags)
+    points = swept.plan.points
+    if swept.plan.settings.dry_run:
+        return DataFrame([{"point": planned.point.id, **planned.columns} for planned in points])
+    table = load(swept.store.root)
+    return table[table["point"].isin([planned.point.id for planned in points])].reset_index(drop=True)
