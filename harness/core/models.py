@@ -12,6 +12,10 @@ from harness.core.errors import UserError, require
 _HASHED_WHOLE_BYTES = 32 << 20
 _MODEL_FILE_SUFFIXES = {".json", ".safetensors", ".jinja", ".model", ".txt", ".py"}
 
+# Architectures that our engine cannot run, by the `model_type` of the model or of the text model inside it.
+# Each reason completes "<model_type> models are not supported: ".
+UNSUPPORTED_ARCHITECTURES: dict[str, str] = {}
+
 
 @dataclass
 class ModelConfig:
@@ -51,6 +55,13 @@ def resolve_model(model: ModelConfig) -> ModelFacts:
     """Pins the revision and reads config.json, without fetching weights."""
     revision, config = _resolve(model.id, model.revision)
     return ModelFacts(revision, config | model.overrides)
+
+
+def require_supported_architecture(facts: ModelFacts) -> None:
+    """Refuses, from config.json alone, a model that our engine cannot run."""
+    for config in (facts.config, facts.config.get("text_config") or {}):
+        reason = UNSUPPORTED_ARCHITECTURES.get(config.get("model_type", ""))
+        require(reason is None, f"{config.get('model_type')} models are not supported: {reason}")
 
 
 def _resolve(model_id: str, revision: str | None) -> tuple[str, dict[str, Any]]:

@@ -14,7 +14,14 @@ from harness.core.dataset import Dataset
 from harness.core.digest import digest
 from harness.core.errors import UserError, require, require_choice
 from harness.core.method import Method, Seam
-from harness.core.models import ModelConfig, ModelFacts, ModelUnreachable, folder_fingerprint, resolve_model
+from harness.core.models import (
+    ModelConfig,
+    ModelFacts,
+    ModelUnreachable,
+    folder_fingerprint,
+    require_supported_architecture,
+    resolve_model,
+)
 from harness.core.point import Point
 from harness.core.workload import Workload
 from harness.data.hub import DatasetUnreachable
@@ -58,6 +65,8 @@ class Resolver:
         if stand_in:
             return Point(self._identity({}, workload, methods), "", ModelConfig(), Dataset(), workload, methods)
         model, facts, model_identity = self._once(config["model"], lambda: self._model(config["model"]))
+        if facts:
+            require_supported_architecture(facts)
         try:
             self._validate(methods, workload, facts)
         except UserError as error:
