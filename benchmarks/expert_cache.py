@@ -9,7 +9,7 @@ from statistics import fmean
 from benchmarks.comparison import Comparison
 from harness.engine import Request, Row, generate
 from harness.plan import plan_points
-from harness.runner.job import Job, ModelShelf
+from harness.runner.job import Job, ModelCache
 from methods.expert_cache import ExpertCache
 from methods.expert_cache.runtime.cache import CacheRuntime
 
@@ -20,7 +20,7 @@ FULL = ExpertCache(cache_rate=0.375)
 def granite_job(data: Path, artifacts: Path, *keys: str) -> Job:
     fixed = ["model=granite-moe-1b", "dataset=sharegpt", f"dataset.path='{data / 'sharegpt'}'", "ignore_eos=true"]
     [point] = plan_points([*fixed, "method=expert_cache", "device=cpu", "baseline=false", *keys])
-    return Job(point, ModelShelf(), artifacts)
+    return Job(point, ModelCache(), artifacts)
 
 
 def live_rows(job: Job, knobs: ExpertCache, requests: Sequence[Request]) -> list[Row]:

@@ -9,7 +9,7 @@ from time import perf_counter
 
 from benchmarks.comparison import Comparison
 from benchmarks.expert_cache import LRU, granite_job, live_rows
-from harness.runner.job import Job, ModelShelf
+from harness.runner.job import Job, ModelCache
 
 _GRID = [
     replace(LRU, cache_policy=policy, cache_rate=rate, per_layer_cache=per_layer)
@@ -33,7 +33,7 @@ def run(data: Path) -> Iterator[Comparison]:
             live_s += row.last_token_s  # generation alone: no loading, warm-up or slots
             began = perf_counter()
             point = replace(job.point, methods=(replace(knobs, mode="replay"),))
-            [[record]] = Job(point, ModelShelf(), job.artifacts).records()
+            [[record]] = Job(point, ModelCache(), job.artifacts).records()
             replay_s += perf_counter() - began
             equal += record.ratios == row.ratios
     yield Comparison(f"{len(_GRID)} points replayed", "s", replay_s, "live", live_s, target=100)

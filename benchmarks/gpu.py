@@ -16,7 +16,7 @@ from benchmarks.shapes import LLAMA3_8B, QWEN15_MOE
 from harness.engine import Device
 from harness.engine.model.synthetic import save_weightless_model
 from harness.plan import plan_points
-from harness.runner.job import Job, ModelShelf
+from harness.runner.job import Job, ModelCache
 
 _UNITS = {"ttft_ms": "ms", "tpot_ms": "ms", "peak_memory_bytes": "bytes"}
 DENSE_POINTS = (
@@ -42,14 +42,14 @@ def run(data: Path) -> Iterator[Comparison]:
 def compare(
     name: str, model: tuple[str, dict[str, Any]], length: int, points: Sequence[str], folder: Path, device: str = "cuda"
 ) -> Iterator[Comparison]:
-    shelf = ModelShelf()
+    models = ModelCache()
     common = [f"model.id='{save_weightless_model(folder / 'model', *model)}'", "model.random_weights=true"]
     common += ["dataset=needle", f"dataset.length={length}", "limit=3", "max_new_tokens=24", "ignore_eos=true"]
     common += [f"device={device}", "dtype=bfloat16", "kl=false", "baseline=false"]
 
     def job_for(overrides: str) -> Job:
         (point,) = plan_points([*common, *overrides.split()])
-        return Job(point, shelf, folder / "artifacts")
+        return Job(point, models, folder / "artifacts")
 
     yield from comparisons(name, _against_generate(job_for("method=none")), None)
     baseline = _medians(job_for("method=none"))

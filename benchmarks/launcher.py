@@ -21,12 +21,12 @@ _THOUSAND_POINTS = ("cache_rate=range(0.505,1,0.005)", "seed=range(10)", "dry_ru
 _ONE_POINT = """
 import sys
 from pathlib import Path
-from harness.runner.job import Job, ModelShelf
+from harness.runner.job import Job, ModelCache
 from harness.plan.points import restore_point
 from harness.store.reading import PointFolder
 folder = PointFolder(Path(sys.argv[1]))
 planned = folder.point()
-assert list(Job(restore_point(planned.point, planned.config), ModelShelf(), folder.path).records())
+assert list(Job(restore_point(planned.point, planned.config), ModelCache(), folder.path).records())
 """
 
 

@@ -7,7 +7,7 @@ from harness.core.paths import user_cache
 from harness.data.rows import read_rows
 from harness.engine import Request, Row, Runtime, generate
 from harness.plan import plan_points
-from harness.runner.job import Job, ModelShelf
+from harness.runner.job import Job, ModelCache
 
 PROMPT_TOKENS = 4096
 
@@ -15,7 +15,7 @@ PROMPT_TOKENS = 4096
 class LongPrompt:
     def __init__(self, data: Path) -> None:
         (point,) = plan_points(["model=smollm2-135m", "method=none", "device=cpu", "dtype=float32"])
-        self.job = Job(point, ModelShelf(), user_cache("benchmarks"))
+        self.job = Job(point, ModelCache(), user_cache("benchmarks"))
         reports = (row.text("context") for row in read_rows(data / "longbench" / "gov_report.jsonl", ["context"]))
         self.tokens: list[int] = self.job.source.tokenizer("\n\n".join(reports), verbose=False).input_ids
 

@@ -7,7 +7,7 @@ import torch
 
 from harness.core import registry
 from harness.core.dataset import Sample
-from harness.runner.job import ModelShelf
+from harness.runner.job import ModelCache
 from tests.support.running import make_job
 
 SHIPPED = {name: cls for name, cls in registry.methods().items() if cls.__module__.startswith("methods.")}
@@ -23,12 +23,12 @@ LOSSY = {"snapkv": {"max_capacity_prompt": 48, "window_size": 8}, "cachegen": {"
 
 @pytest.fixture(scope="module")
 def run(tiny_model, tmp_path_factory):
-    shelves, artifacts = {}, tmp_path_factory.mktemp("artifacts")
+    caches, artifacts = {}, tmp_path_factory.mktemp("artifacts")
 
     def run(knobs, samples=SAMPLES, **workload):
         methods = [SHIPPED[name](**values) for name, values in knobs.items()]
-        shelf = shelves.setdefault("expert_cache" in knobs, ModelShelf())
-        job = make_job(tiny_model("qwen2_moe"), samples, methods, artifacts, shelf, **workload)
+        models = caches.setdefault("expert_cache" in knobs, ModelCache())
+        job = make_job(tiny_model("qwen2_moe"), samples, methods, artifacts, models, **workload)
         for method in methods:
             method.validate(job.point.workload, None, tuple(other for other in methods if other is not method))
         before = state_of(job.engine.model)

@@ -9,7 +9,7 @@ import torch
 from harness.core.dataset import Sample
 from harness.core.method import Method, Seam
 from harness.engine import Keeper, Runtime
-from harness.runner.job import ModelShelf
+from harness.runner.job import ModelCache
 from tests.support.running import make_job, run_point, stock_model
 
 SAMPLES = [Sample(f"s{index}", f"Question {index}?", "Some context. " * index, max_new_tokens=6) for index in range(5)]
@@ -64,9 +64,9 @@ def test_a_point_restarts_at_a_batch_or_with_state_at_a_repeat(tiny_model):
 
 
 def test_a_peak_does_not_leak_into_the_next_point(tiny_model):
-    shelf = ModelShelf()
+    models = ModelCache()
     before, hoarding, after = (
-        run_point(tiny_model(), SAMPLES[:1], methods, shelf=shelf)[0].peak_memory_bytes
+        run_point(tiny_model(), SAMPLES[:1], methods, models=models)[0].peak_memory_bytes
         for methods in ((), [Hoarding()], ())
     )
     assert hoarding - before == pytest.approx(200e6, rel=0.2)

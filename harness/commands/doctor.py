@@ -15,7 +15,7 @@ from harness.core.models import resolve_model
 from harness.core.point import Point
 from harness.core.records import SampleRecord
 from harness.plan import plan_points
-from harness.runner.job import Job, ModelShelf
+from harness.runner.job import Job, ModelCache
 
 _PACKAGES = ("harness", "torch", "transformers", "accelerate", "hydra-core", "datasets", "cupy-cuda12x", "cupy-cuda13x")
 _TINY_MODEL = {
@@ -94,5 +94,5 @@ def _check(method_class: type[Method], baseline: Point, expected: list[list[int]
 def _run(baseline: Point, scratch: Path, *methods: Method) -> list[SampleRecord]:
     for method in methods:
         method.validate(baseline.workload, resolve_model(baseline.model), ())
-    job = Job(replace(baseline, methods=methods), ModelShelf(), scratch / "artifacts")
+    job = Job(replace(baseline, methods=methods), ModelCache(), scratch / "artifacts")
     return [record for batch in job.records() for record in batch]

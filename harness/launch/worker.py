@@ -19,19 +19,19 @@ from typing import Any
 from harness.core.errors import UserError
 from harness.core.records import LOG_FILE, Outcome
 from harness.launch.environment import can_continue, describe_environment
-from harness.launch.warm_shelf import WarmShelf
+from harness.launch.frozen_cache import FrozenModelCache
 from harness.plan.points import restore_point, stand_in_labels
-from harness.runner.job import Job, ModelShelf
+from harness.runner.job import Job, ModelCache
 from harness.store.writing import PointWriter
 
 
-def serve(parent: Connection, shelf: ModelShelf, artifacts: Path) -> None:
+def serve(parent: Connection, models: ModelCache, artifacts: Path) -> None:
     while True:
         task = json.loads(parent.recv_bytes())
         folder = PointWriter(Path(task["folder"]))
         try:
             _log_to(folder.path / LOG_FILE)
-            outcome = _run(Job(restore_point(folder.path.name, task["config"]), shelf, artifacts), folder, parent)
+            outcome = _run(Job(restore_point(folder.path.name, task["config"]), models, artifacts), folder, parent)
             _tell(parent, outcome=asdict(outcome))
         except Exception as error:
             trace = traceback.format_exc()
@@ -91,7 +91,7 @@ def main() -> None:
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # Slurm's warning before a requeue is for the parent
     os.set_inheritable(int(channel), False)
     threading.Thread(target=_end_with_parent, args=(int(lifeline),), daemon=True).start()
-    serve(Connection(int(channel)), WarmShelf(spread="--spread" in sys.argv[4:]), Path(artifacts))
+    serve(Connection(int(channel)), FrozenModelCache(spread="--spread" in sys.argv[4:]), Path(artifacts))
 
 
 if __name__ == "__main__":

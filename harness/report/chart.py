@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from harness.core.errors import require, require_choice
 from harness.report import panel, style
 from harness.report.view import STORED_BYTES, View, describe, grouped, is_number, varies
-from harness.results.columns import STANDARD_FIGURES, bounds
+from harness.results.columns import STANDARD_METRICS, bounds
 from harness.results.display import determines, label
 from harness.results.measures import Row
 
@@ -76,12 +76,12 @@ def specify(
 def telling_measures(view: View, rows: list[Row], x: str | None) -> list[str]:
     """The measures that differ among these points and their baselines, the most telling first."""
     baselines = list(filter(None, map(view.baseline, rows)))
-    own = [name for name in view.table.figures if all(row[name] is None for row in baselines)]
+    own = [name for name in view.table.metrics if all(row[name] is None for row in baselines)]
     # A figure with a column for each of many parts, such as a count for each arm, would crowd out the rest.
     families = Counter(name.partition("_")[0] for name in own)
     pooled = [name for name in own if bounds(name)[0] in view.table.columns]
     always = ("tokens_per_s", "throughput_speedup") if x == "batch_size" else ()
-    ranked = (*always, "score", "speedup", *_TIMES, STORED_BYTES, "kv_bytes", *STANDARD_FIGURES, *pooled)
+    ranked = (*always, "score", "speedup", *_TIMES, STORED_BYTES, "kv_bytes", *STANDARD_METRICS, *pooled)
     ranked += (
         "peak_memory_bytes",
         "match_rate",

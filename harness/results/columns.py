@@ -22,7 +22,7 @@ def _with_bounds(*names: str) -> tuple[str, ...]:
 KEYS = ("point", "status")
 FIRST_SETTINGS = ("model", "dataset", "method", "cache_rate")
 SPEEDUPS = ("speedup", "ttft_speedup", "tpot_speedup", "throughput_speedup")
-STANDARD_FIGURES = (
+STANDARD_METRICS = (
     *("decode_hit_rate", "prefill_hit_rate", "decode_ready_rate", "prefill_ready_rate"),
     *("bits_per_value", "kl", "token_agreement_rate"),
 )
@@ -30,7 +30,7 @@ _HEADLINES = ("score", "ttft_ms", "tpot_ms", "tokens_per_s")
 POINT_MEASURES = (
     *("timing", "lossless", "n", "n_failed", *_HEADLINES, "latency_ms"),
     *("kv_bytes", "kv_peak_bytes", "peak_memory_bytes", "match_rate", "first_divergence", "active_rate"),
-    *STANDARD_FIGURES,
+    *STANDARD_METRICS,
     *_with_bounds(*SPEEDUPS, "score_change"),
     *("pairing", "baseline_drift", "length_ratio", "prompt_tokens", "new_tokens", "prepare_ms"),
     *("empty_rate", "truncated_rate", "cut_off_rate"),

@@ -6,14 +6,14 @@ from collections.abc import Iterable
 from math import floor, log10
 from typing import Any
 
-from harness.results.columns import BASELINE_METHOD, SPEEDUPS, STANDARD_FIGURES, bounds, is_workload
+from harness.results.columns import BASELINE_METHOD, SPEEDUPS, STANDARD_METRICS, bounds, is_workload
 from harness.results.measures import Row
 from harness.results.table import Table
 
 LABEL = "setting"
 _POINT_COLUMNS = (
     *("n", "score", "score_change", "ttft_ms", "tpot_ms", "tokens_per_s", "speedup"),
-    *("kv_bytes", "peak_memory_bytes", "match_rate", "active_rate", *STANDARD_FIGURES),
+    *("kv_bytes", "peak_memory_bytes", "match_rate", "active_rate", *STANDARD_METRICS),
 )
 _SAMPLE_COLUMNS = ("sample_id", "repeat", "score", "ttft_ms", "tpot_ms", "new_tokens", "match", "output_text")
 _MOST_SETTING_CHARACTERS = 44

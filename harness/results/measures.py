@@ -1,4 +1,4 @@
-"""A point's own figures, from its samples."""
+"""A point's own metrics, from its samples."""
 
 from math import inf
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from harness.results import bootstrap
 from harness.results.bootstrap import Estimate
-from harness.results.columns import FIXED, PERCENTILES, STANDARD_FIGURES, bounds
+from harness.results.columns import FIXED, PERCENTILES, STANDARD_METRICS, bounds
 from harness.results.samples import Samples, by_name
 
 Row = dict[str, Any]
@@ -25,14 +25,14 @@ def average(values: np.ndarray) -> float | None:
     return float(present.mean()) if len(present) else None
 
 
-def figure_column(name: str, settings: Row) -> str:
-    """A method's figure keeps its name unless another column has it."""
-    taken = name in settings or (name in FIXED and name not in STANDARD_FIGURES)
+def metric_column(name: str, settings: Row) -> str:
+    """A method's metric keeps its name unless another column has it."""
+    taken = name in settings or (name in FIXED and name not in STANDARD_METRICS)
     return f"figure.{name}" if taken else name
 
 
 def measures(samples: Samples, settings: Row) -> Row:
-    return _times(samples) | _outputs(samples) | _figures(samples, settings) | _ratios(samples, settings)
+    return _times(samples) | _outputs(samples) | _metrics(samples, settings) | _ratios(samples, settings)
 
 
 def _times(samples: Samples) -> Row:
@@ -62,10 +62,10 @@ def _outputs(samples: Samples) -> Row:
     }
 
 
-def _figures(samples: Samples, settings: Row) -> Row:
+def _metrics(samples: Samples, settings: Row) -> Row:
     row: Row = {}
     for name, values in by_name(samples.records, "figures").items():
-        column = figure_column(name, settings)
+        column = metric_column(name, settings)
         if str in set(map(type, values)):
             distinct = sorted({str(value) for value in values if value is not None})
             more = ["…"] if len(distinct) > _MOST_DISTINCT_TEXTS else []
@@ -84,5 +84,5 @@ def _ratios(samples: Samples, settings: Row) -> Row:
         parts[~np.isfinite(parts).all(axis=1)] = 0
         estimate = bootstrap.ratio(samples.summed(parts[:, 0]), samples.summed(parts[:, 1]), samples.batches)
         most = 1 if name.endswith("_rate") else inf
-        row |= spread(figure_column(name, settings), bootstrap.clipped(estimate, 0, most))
+        row |= spread(metric_column(name, settings), bootstrap.clipped(estimate, 0, most))
     return row

@@ -11,12 +11,12 @@ import orjson
 
 from harness.core.records import SampleRecord
 from harness.results import pairing
-from harness.results.cautions import cautions
 from harness.results.columns import FIRST_SETTINGS, FIXED, SAMPLE_MEASURES, SPEEDUPS, TABLE_FORMAT
-from harness.results.measures import Row, figure_column, measures
+from harness.results.measures import Row, measures, metric_column
 from harness.results.runs import Pair, Run
 from harness.results.samples import Record, Samples, by_name, is_ok
 from harness.results.table import Block
+from harness.results.warnings import warnings
 
 GROUPING_FIELDS = ("category", "repeat", "finish_reason", "truncated", "active")
 _RECORDED = [field.name for field in fields(SampleRecord) if field.name in SAMPLE_MEASURES]
@@ -53,9 +53,9 @@ def point_rows(pair: Pair, by: str | None = None) -> Iterator[Row]:
             row |= _own_baseline(row, samples) if pair.baseline is run else _comparison(pair, samples)
             if beside := pairing.interleaved_baseline(samples):
                 row |= pairing.compare_times(samples, beside) | {"pairing": "interleaved"}
-            row["warnings"] = "; ".join(cautions(row, pair, samples)) or None
+            row["warnings"] = "; ".join(warnings(row, pair, samples)) or None
         for name, value in run.outcome.figures.items() if run.outcome else ():
-            row.setdefault(figure_column(name, settings(run)), value)
+            row.setdefault(metric_column(name, settings(run)), value)
         yield row | ({by: group} if by else {})
 
 
@@ -73,9 +73,9 @@ def sample_block(pair: Pair) -> Block:
         matches = [pairing.match(record, pair.baseline_samples) for record in records]
         own["match"], own["first_divergence"] = map(list, zip(*matches, strict=True))
     for name, values in by_name(records, "figures").items():
-        own[figure_column(name, named)] = values
+        own[metric_column(name, named)] = values
     for name, parts in by_name(records, "ratios").items():
-        own[figure_column(name, named)] = [part[0] / part[1] if part and part[1] else None for part in parts]
+        own[metric_column(name, named)] = [part[0] / part[1] if part and part[1] else None for part in parts]
     return Block(head, own, len(records))
 
 

@@ -69,12 +69,12 @@ def open_runs(directories: Iterable[Path]) -> list[Run]:
 def tabulate(runs: list[Run], baselines: list[Run], samples: bool = False, by: str | None = None) -> Table:
     settings = dict.fromkeys(name for run in runs for name in build.settings(run))
     whole = by in settings or (by in FIXED and by not in build.GROUPING_FIELDS)
-    require(not whole, f"cannot split by {by}: choose from {', '.join(build.GROUPING_FIELDS)} or a method's figure")
+    require(not whole, f"cannot split by {by}: choose from {', '.join(build.GROUPING_FIELDS)} or a method's metric")
     blocks = (block for pair in pairs(runs, baselines) for block in _blocks(pair, samples, by))
     table = Table.of(list(blocks) if samples else _gathered_as_text(blocks), settings, samples, [by] if by else [])
     if by and not table.distinct(by):
         require(by not in build.GROUPING_FIELDS, f"no sample has a value for {by}")
-        raise unknown("field of a sample", by, [*build.GROUPING_FIELDS, *filter(table.distinct, table.figures)])
+        raise unknown("field of a sample", by, [*build.GROUPING_FIELDS, *filter(table.distinct, table.metrics)])
     return table
 
 

@@ -47,8 +47,8 @@ class Table:
             settings, key=lambda name: ("." not in name, not names.is_workload(name), name.rpartition(".")[0])
         )
         blocks = _in_reading_order(blocks, knobs)
-        figures = {name: None for block in blocks for name in chain(block.shared, block.own) if name not in notes}
-        order = dict.fromkeys((*names.KEYS, *by, *names.FIRST_SETTINGS, *knobs, *measures, *figures, *notes))
+        metrics = {name: None for block in blocks for name in chain(block.shared, block.own) if name not in notes}
+        order = dict.fromkeys((*names.KEYS, *by, *names.FIRST_SETTINGS, *knobs, *measures, *metrics, *notes))
         return cls(
             {name: typed(name, [*chain.from_iterable(block.column(name) for block in blocks)]) for name in order}
         )
@@ -93,10 +93,10 @@ class Table:
         return order[order.index("model") : order.index("timing")]
 
     @property
-    def figures(self) -> list[str]:
+    def metrics(self) -> list[str]:
         """The columns that methods, data sets and the run itself added, without their intervals."""
         order = list(self.columns)
-        skipped = names.FIXED.union(*map(names.bounds, order)) - set(names.STANDARD_FIGURES)
+        skipped = names.FIXED.union(*map(names.bounds, order)) - set(names.STANDARD_METRICS)
         return [name for name in order[order.index("timing") :] if name not in skipped]
 
     def rows(self) -> Iterator[Row]:

@@ -15,31 +15,31 @@ from harness.core.method import Seam
 from harness.core.point import Point
 from harness.core.records import SampleRecord
 from harness.core.request import Completion, Request
-from harness.runner.shelf import ModelShelf
+from harness.runner.model_cache import ModelCache
 
 if TYPE_CHECKING:
     from harness.engine import Engine, ModelSource, Prompter, Runtime
 
-__all__ = ["Job", "ModelShelf"]
+__all__ = ["Job", "ModelCache"]
 
 _SEAMS_THAT_ALTER_KV = {Seam.CONTEXT, Seam.TRANSPORT, Seam.KEEP}
 
 
 class Job:
-    def __init__(self, point: Point, shelf: ModelShelf, artifacts: Path) -> None:
+    def __init__(self, point: Point, models: ModelCache, artifacts: Path) -> None:
         self.point = point
         self.artifacts = artifacts  # shared between points, for what is costly to make again
         self.figures: dict[str, Scalar] = {}  # per-point columns
-        self._shelf = shelf
+        self._models = models
 
     @cached_property
     def source(self) -> "ModelSource":
         """The config and tokenizer, without the weights."""
-        return self._shelf.source(self.point)
+        return self._models.source(self.point)
 
     @cached_property
     def engine(self) -> "Engine":
-        engine, load_s = self._shelf.engine(self.point)
+        engine, load_s = self._models.engine(self.point)
         self.figures["load_ms"] = load_s * 1e3
         self.figures["attention_kernel"] = "native" if engine.attention_kernel else "torch"
         return engine
@@ -129,12 +129,12 @@ class Job:
         if not (self.point.workload.interleave and self.point.methods):
             return None
         baseline = replace(self.point, methods=(), workload=self.point.workload.for_baseline())
-        engine = self.engine if self._twin_shares_model else ModelShelf(self._shelf.spread).engine(baseline)[0]
+        engine = self.engine if self._twin_shares_model else ModelCache(self._models.spread).engine(baseline)[0]
         return EngineBackend(engine, baseline.workload)
 
     @property
     def _twin_shares_model(self) -> bool:
-        return ModelShelf.key(replace(self.point, methods=())) == ModelShelf.key(self.point)
+        return ModelCache.key(replace(self.point, methods=())) == ModelCache.key(self.point)
 
     def _batches(self, skipped: int = 0) -> Iterator[list[Request]]:
         size = self.point.workload.batch_size

@@ -7,7 +7,7 @@ from typing import Self
 
 from harness.core.dataset import Sample, Scalar
 from harness.core.errors import require
-from harness.runner.job import Job, ModelShelf
+from harness.runner.job import Job, ModelCache
 from methods.prompt_cache.dataset import with_assembly
 from methods.prompt_cache.knobs import PromptCache
 from methods.prompt_cache.pml.layout import Layout
@@ -35,7 +35,7 @@ class Session:
         names = [method.name for point in points for method in point.methods]
         require(names == [PromptCache.name], f"a Session is one point of method={PromptCache.name}")
         self._scratch = TemporaryDirectory(prefix="harness-")
-        self._job = Job(points[0], ModelShelf(), Path(self._scratch.name))
+        self._job = Job(points[0], ModelCache(), Path(self._scratch.name))
         self._runtime = points[0].methods[0].start(self._job)
         self._schemas: dict[str, Module] = {}
         self._layouts: dict[str, Layout] = {}

@@ -5,7 +5,7 @@ import pytest
 from harness.core.models import ModelConfig
 from harness.core.point import Point
 from harness.core.workload import Workload
-from harness.runner.job import Job, ModelShelf
+from harness.runner.job import Job, ModelCache
 
 
 @pytest.fixture(autouse=True)
@@ -33,11 +33,11 @@ def job_for(tmp_path_factory):
     """`job_for(dataset, **workload)` is a baseline's job on a small real model."""
     from tests.support.running import SMOLLM2_135M
 
-    shelf, artifacts = ModelShelf(), tmp_path_factory.mktemp("artifacts")
+    models, artifacts = ModelCache(), tmp_path_factory.mktemp("artifacts")
 
     def build(dataset, **keys):
         workload = Workload(device="cpu", dtype="float32", **keys)
-        return Job(Point("p", "p", ModelConfig(SMOLLM2_135M), dataset, workload, ()), shelf, artifacts)
+        return Job(Point("p", "p", ModelConfig(SMOLLM2_135M), dataset, workload, ()), models, artifacts)
 
     return build
 

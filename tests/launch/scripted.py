@@ -70,7 +70,7 @@ class Scripted(harness.Method):
         return self.stateful
 
     def replay(self, job):
-        _log("runs", self.value, os.getpid(), os.environ.get("CUDA_VISIBLE_DEVICES"), job._shelf.spread)
+        _log("runs", self.value, os.getpid(), os.environ.get("CUDA_VISIBLE_DEVICES"), job._models.spread)
         stream = random.Random(f"{self.value} {job.point.workload.seed}")
         for index in range(job.total):
             repeat, at = divmod(index, len(job.samples))

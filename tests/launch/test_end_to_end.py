@@ -6,7 +6,7 @@ import sys
 import weakref
 
 import harness
-from harness.launch.warm_shelf import WarmShelf
+from harness.launch.frozen_cache import FrozenModelCache
 from harness.plan import plan_points
 from harness.store.reading import point_folders
 
@@ -37,11 +37,11 @@ def test_a_worker_keeps_one_model_and_frees_it_for_the_next(tiny_model):
     first, same, other = plan_points([f"model.id='{tiny_model()}'", "method=none", "seed=1,2"]) + plan_points(
         [f"model.id='{tiny_model('mixtral')}'", "method=none"]
     )
-    shelf = WarmShelf()
+    models = FrozenModelCache()
     try:
-        model = weakref.ref(shelf.engine(first)[0].model)
-        assert shelf.engine(same)[0].model is model() is not None
-        shelf.engine(other)
+        model = weakref.ref(models.engine(first)[0].model)
+        assert models.engine(same)[0].model is model() is not None
+        models.engine(other)
         assert model() is None
     finally:
         gc.unfreeze()

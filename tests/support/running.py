@@ -12,7 +12,7 @@ from harness.core.models import ModelConfig
 from harness.core.point import Point
 from harness.core.workload import Workload
 from harness.engine import Device, Engine, ModelSource
-from harness.runner.job import Job, ModelShelf
+from harness.runner.job import Job, ModelCache
 
 SMOLLM2_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -51,14 +51,14 @@ class GivenSamples(Dataset):
         return Loaded(self.samples[:limit])
 
 
-def make_job(model, samples, methods=(), artifacts=None, shelf=None, **workload):
+def make_job(model, samples, methods=(), artifacts=None, models=None, **workload):
     """`model` is a folder, a hub id or a ModelConfig; `methods` are instances of their knobs."""
     settings = model if isinstance(model, ModelConfig) else ModelConfig(str(model))
     workload = Workload(**{"device": "cpu", "dtype": "float32"} | workload)
     baseline = digest(repr((settings, samples, workload)))[:16]
     point_id = digest(repr((baseline, methods)))[:16] if methods else baseline
     point = Point(point_id, baseline, settings, GivenSamples(samples), workload, tuple(methods))
-    return Job(point, shelf or ModelShelf(), artifacts)
+    return Job(point, models or ModelCache(), artifacts)
 
 
 def run_point(*arguments, **options):

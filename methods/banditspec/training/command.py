@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 
 from harness.core.errors import UserError, require
 from harness.plan import plan_points
-from harness.runner.job import Job, ModelShelf
+from harness.runner.job import Job, ModelCache
 
 
 def train_drafter(argv: list[str]) -> None:
@@ -39,7 +39,7 @@ def train_drafter(argv: list[str]) -> None:
     from methods.banditspec.training.fit import train_head
 
     with scratch as states:
-        head = train_head(Job(points[0], ModelShelf(), Path(states)), Path(states), arguments.epochs, rate)
+        head = train_head(Job(points[0], ModelCache(), Path(states)), Path(states), arguments.epochs, rate)
     write_head(head, folder)
     facts = head.config["training"]
     print(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness.core.errors import UserError, require
 from harness.plan import plan_points
-from harness.runner.job import ModelShelf
+from harness.runner.job import ModelCache
 from methods.cachegen import CacheGen
 
 
@@ -30,7 +30,7 @@ def fit_basis(argv: list[str]) -> None:
     from methods.cachegen.training.fit import cached_basis
 
     try:
-        shutil.copyfile(cached_basis(ModelShelf(spread=True).engine(points[0])[0], settings.calibration), output)
+        shutil.copyfile(cached_basis(ModelCache(spread=True).engine(points[0])[0], settings.calibration), output)
     except OSError as error:
         raise UserError(f"cannot write {error.filename or output}: {error.strerror}") from error
     print(f"wrote {output}")

@@ -11,7 +11,7 @@ from harness.core.errors import require
 from harness.core.models import resolve_model
 from harness.plan import plan_points
 from harness.plan.config import Settings, build, one_line_errors
-from harness.runner.job import Job, ModelShelf
+from harness.runner.job import Job, ModelCache
 from methods.expert_cache.checks import check_ranges, model_shape
 from methods.expert_cache.knobs import STRIDE_KNOBS, ExpertCache
 from methods.expert_cache.stride import BLOCK_INPUT, Stride
@@ -74,7 +74,7 @@ def _train(overrides: list[str], knobs: ExpertCache, recipe: Recipe, path: Path)
     point = replace(points[0], methods=(ExpertCache(expert_bits=knobs.expert_bits),))
     facts = resolve_model(point.model)
     outputs = [item.partition("=")[2] for item in overrides if item.startswith("output=")]
-    job = Job(point, ModelShelf(), Path(outputs[-1] if outputs else Settings.output).expanduser() / "artifacts")
+    job = Job(point, ModelCache(), Path(outputs[-1] if outputs else Settings.output).expanduser() / "artifacts")
 
     import torch
     from tqdm import tqdm

@@ -4,7 +4,7 @@ import pytest
 
 from harness.core.dataset import Sample
 from harness.engine import KVStore
-from harness.runner.job import ModelShelf
+from harness.runner.job import ModelCache
 from methods.cachegen import CacheGen, runtime
 from methods.cachegen.runtime.costs import Costs
 from tests.support.running import SMOLLM2_135M, make_job, run_point, stock_model, stock_tokens
@@ -19,11 +19,11 @@ SAMPLES = [
 
 @pytest.fixture(scope="module")
 def run(tiny_model):
-    shelf = ModelShelf()
+    models = ModelCache()
 
     def run(samples=SAMPLES[:1], workload=None, **knobs):
         methods = [CacheGen(**{"chunk_size": 50} | knobs)]
-        return run_point(tiny_model(), samples, methods, shelf=shelf, ignore_eos=True, **workload or {})
+        return run_point(tiny_model(), samples, methods, models=models, ignore_eos=True, **workload or {})
 
     return run
 
@@ -43,9 +43,9 @@ def test_all_text_delivery_gives_transformers_tokens(tiny_model, family):
 
 @pytest.mark.real_model
 def test_all_text_delivery_gives_the_baselines_tokens_on_a_real_model():
-    shelf = ModelShelf()
+    models = ModelCache()
     sent, plain = (
-        run_point(SMOLLM2_135M, SAMPLES[:1], m, shelf=shelf) for m in ([CacheGen("text", chunk_size=16)], [])
+        run_point(SMOLLM2_135M, SAMPLES[:1], m, models=models) for m in ([CacheGen("text", chunk_size=16)], [])
     )
     assert sent[0].active and sent[0].output_ids == plain[0].output_ids
 

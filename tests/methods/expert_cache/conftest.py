@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 
-from harness.runner.job import ModelShelf
+from harness.runner.job import ModelCache
 from tests.methods.expert_cache.support import SAMPLES
 
 
@@ -19,12 +19,12 @@ def run(tiny_model, tmp_path_factory):
     from tests.support.running import make_job
 
     artifacts = tmp_path_factory.mktemp("artifacts")
-    shelf_for = cache(lambda key: ModelShelf())
+    models_for = cache(lambda key: ModelCache())
 
     def run(*methods, family="mixtral", model=None, samples=SAMPLES, **workload):
         arguments = model or tiny_model(family), samples, methods, artifacts
-        shelf = shelf_for(ModelShelf.key(make_job(*arguments, **workload).point))
-        run.job = make_job(*arguments, shelf, **workload)
+        models = models_for(ModelCache.key(make_job(*arguments, **workload).point))
+        run.job = make_job(*arguments, models, **workload)
         return [record for batch in run.job.records() for record in batch]
 
     return run

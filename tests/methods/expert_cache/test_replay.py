@@ -135,11 +135,11 @@ def test_broken_logs_are_refused(tmp_path, text, message):
 def test_a_stored_trace_replays_from_the_command_without_torch(tmp_path):
     script = f"""
 import sys, harness
-from harness.runner.job import Job, ModelShelf
+from harness.runner.job import Job, ModelCache
 from harness.plan import plan_points
 keys = ["expert_cache.mode=replay", "expert_cache.cache_trace_path={FIXTURES / "trace.safetensors"}", "cache_rate=1.0"]
 [point] = plan_points([*keys, "expert_cache.num_predict_expert_per_layer=0"])
-records = [record for batch in Job(point, ModelShelf(), None).records() for record in batch]
+records = [record for batch in Job(point, ModelCache(), None).records() for record in batch]
 assert not {{"torch", "transformers"}} & set(sys.modules)
 print(len(records), sum(uses - hits for r in records for name, (hits, uses) in r.ratios.items() if "hit" in name))
 """

@@ -6,7 +6,7 @@ import torch
 from harness.core.dataset import Sample
 from harness.core.method import Method, Seam
 from harness.engine import KVBlock, Request, Runtime, Transport, generate
-from harness.runner.shelf import ModelShelf
+from harness.runner.model_cache import ModelCache
 from methods.prompt_cache import PromptCache
 from methods.prompt_cache.dataset import with_assembly
 from methods.prompt_cache.pml.layout import Layout
@@ -22,7 +22,7 @@ WORKED = (
     '<schema name="s">root<module name="A">aaa<parameter name="p" length="5" scaffold="?"/>bb</module>'
     '<union scaffold="B"><module name="B">BBBBBB</module><module name="C">CCCCCCCCC</module></union></schema>'
 )
-_shelf = cache(lambda model: ModelShelf())
+_models = cache(lambda model: ModelCache())
 
 
 def ids(text):
@@ -71,7 +71,7 @@ class Server:
 
     def __init__(self, model, *others, artifacts=None, device="cpu", **knobs):
         methods = [PromptCache(**knobs), *others]
-        self.job = make_job(model, [], methods, artifacts, _shelf(model), device=device)
+        self.job = make_job(model, [], methods, artifacts, _models(model), device=device)
         self.runtimes = [method.start(self.job) for method in methods]
         self.store = self.runtimes[0].store
 

@@ -1,4 +1,4 @@
-"""A worker's shelf, which spares it the garbage collector's walks over torch and transformers."""
+"""A worker's model cache, which spares it the garbage collector's walks over torch and transformers."""
 
 import gc
 import importlib
@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 from harness.core.collector import collector_paused
 from harness.core.point import Point
-from harness.runner.job import ModelShelf
+from harness.runner.job import ModelCache
 
 if TYPE_CHECKING:
     from harness.engine import Engine, ModelSource
 
 
-class WarmShelf(ModelShelf):
+class FrozenModelCache(ModelCache):
     """Each walk takes 0.2 s, and every point asks for two. What exists once a model is loaded is left out of them."""
 
     _frozen_for: str | None = None

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 _FEWEST_COMPILED_TOKENS = 16  # so that drafts are verified by compiled code too
 
 
-class ModelShelf:
+class ModelCache:
     """Holds one model at a time. With `spread`, a model spans all visible GPUs."""
 
     def __init__(self, spread: bool = False) -> None:

@@ -10,7 +10,7 @@ from harness.results.samples import Samples
 _MOST_HOURS_APART = 12
 
 
-def cautions(row: Row, pair: Pair, samples: Samples) -> Iterator[str]:
+def warnings(row: Row, pair: Pair, samples: Samples) -> Iterator[str]:
     greedy = not pair.run.setting("temperature")
     if row["lossless"] and greedy and row.get("match_rate") is not None and row["match_rate"] < 1:
         yield (
