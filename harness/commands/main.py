@@ -12,6 +12,7 @@ _COMMANDS = {
     "list": "harness.commands.listing:show",
     "status": "harness.commands.status:status",
     "parse": "harness.commands.parse:parse",
+    "table": "harness.commands.table:table",
     "plot": "harness.commands.report:plot",
     "report": "harness.commands.report:report",
     "score": "harness.commands.score:score",

@@ -6,29 +6,44 @@ from pathlib import Path
 from typing import NoReturn
 
 from harness.core.errors import UserError, require, require_choice
+from harness.results.against import against_note, compare_with_rivals
 from harness.results.display import headline_columns, remarks, with_labels
 from harness.results.files import to_csv, to_parquet
+from harness.results.markup import WRITERS, columns_of, one_line
+from harness.results.rivals import with_rivals
+from harness.results.runs import Run, merged
 from harness.results.selection import select
-from harness.results.sources import DEFAULT_FOLDER, read
+from harness.results.sources import DEFAULT_FOLDER, open_runs, read, source_paths
 from harness.results.table import Table
-from harness.results.text import one_line, to_latex, to_markdown, to_text
 
 _WHOLE = {"csv": to_csv, "parquet": to_parquet}
-_TO_READ = {"md": to_markdown, "tex": to_latex, "txt": to_text}
 _MOST_REMARKS = 20
 
 
-class ResultsParser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str) -> None:
         super().__init__(prog=f"harness {command}", description=description)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message} (see {self.prog} --help)")
+
+
+class ResultsParser(Parser):
+    def __init__(self, command: str, description: str) -> None:
+        super().__init__(command, description)
         sources = f"results folders, or tables that parse wrote; {DEFAULT_FOLDER} by default"
         self.add_argument("sources", nargs="*", metavar="DIR", help=sources)
         self.add_argument("--baseline", metavar="DIR", help="pair with the baselines of this folder")
         only = "only the rows with one of these values, and their baselines"
         self.add_argument("--where", action="append", default=[], metavar="COLUMN=A,B", help=only)
 
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message} (see {self.prog} --help)")
+    def add_against(self) -> None:
+        rival = "compare each point with the one that has this value, at the same workload and budget"
+        self.add_argument("--against", action="append", default=[], metavar="COLUMN=VALUE", help=rival)
+
+    def add_rename(self) -> None:
+        shown = "show a method, a value or a title under another name"
+        self.add_argument("--rename", nargs=2, action="append", default=[], metavar=("OLD", "NEW"), help=shown)
 
 
 def parse(argv: list[str]) -> None:
@@ -46,19 +61,48 @@ def parse(argv: list[str]) -> None:
         metavar="A,B",
         help="only these; md, tex and txt have the main ones by default",
     )
+    parser.add_against()
     arguments = parser.parse_intermixed_args(argv)
-    kind = arguments.format or (arguments.output and arguments.output.suffix[1:].lower()) or "csv"
-    require_choice("table format", kind, [*_WHOLE, *_TO_READ])
+    kind = table_format(arguments, [*_WHOLE, *WRITERS])
     require(arguments.output or kind != "parquet", "parquet needs a file: give -o FILE")
-    table = select(read(arguments.sources, arguments.samples, arguments.by, arguments.baseline), arguments.where)
-    content = _render(table, kind, arguments.columns)
-    if arguments.output:
-        save(arguments.output, content)
-        print(f"wrote {arguments.output}: {len(table)} rows", file=sys.stderr)
+    require(not (arguments.against and arguments.samples), "--against compares points, so it cannot go with --samples")
+    table = read_chosen(arguments, arguments.samples)
+    if arguments.against:
+        changes = [name for name in arguments.columns if name.endswith("_change")]
+        table = compare_with_rivals(table, runs_behind(arguments), changes)
+        print(against_note(table), file=sys.stderr)
+    write_table(arguments.output, _render(table, kind, arguments.columns), len(table))
+    print_remarks(table)
+
+
+def read_chosen(arguments: argparse.Namespace, samples: bool = False) -> Table:
+    """The rows that `--where` keeps. With `--against`, their rivals too, named but not yet compared."""
+    if arguments.against:
+        for path in source_paths(arguments.sources):
+            require(path.is_dir(), f"--against pairs samples, and {path} has none: give its results folder")
+    whole = read(arguments.sources, samples, arguments.by, arguments.baseline)
+    chosen = select(whole, arguments.where)
+    return with_rivals(whole, arguments.against, chosen) if arguments.against else chosen
+
+
+def runs_behind(arguments: argparse.Namespace) -> list[Run]:
+    """The points of the sources that are folders."""
+    return merged(open_runs(path for path in source_paths(arguments.sources) if path.is_dir()))
+
+
+def table_format(arguments: argparse.Namespace, formats: list[str]) -> str:
+    kind: str = arguments.format or (arguments.output and arguments.output.suffix[1:].lower()) or "csv"
+    require_choice("table format", kind, formats)
+    return kind
+
+
+def write_table(output: Path | None, content: bytes, rows: int) -> None:
+    if output:
+        save(output, content)
+        print(f"wrote {output}: {rows} rows", file=sys.stderr)
     else:
         sys.stdout.buffer.write(content)
         sys.stdout.flush()
-    print_remarks(table)
 
 
 def listed(text: str) -> list[str]:
@@ -83,9 +127,11 @@ def print_remarks(table: Table) -> None:
 
 
 def _render(table: Table, kind: str, names: list[str]) -> bytes:
-    table = with_labels(table) if kind in _TO_READ else table
+    table = with_labels(table) if kind in WRITERS else table
     for name in names:
         require_choice("column", name, table.columns)
-    if kind in _TO_READ:
-        return _TO_READ[kind](table, names or headline_columns(table)).encode(errors="replace")
+    if kind in WRITERS:
+        return WRITERS[kind](columns_of(table, names or headline_columns(table), kind == "tex")).encode(
+            errors="replace"
+        )
     return _WHOLE[kind](Table({name: table.columns[name] for name in names}) if names else table)

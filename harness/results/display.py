@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from math import floor, log10
 from typing import Any
 
-from harness.results.columns import BASELINE_METHOD, SPEEDUPS, STANDARD_METRICS, bounds, is_workload
+from harness.results.columns import BASELINE_METHOD, SPEEDUPS, STANDARD_METRICS, bounds, caption, is_workload
 from harness.results.measures import Row
 from harness.results.table import Table
 
@@ -19,6 +19,8 @@ _SAMPLE_COLUMNS = ("sample_id", "repeat", "score", "ttft_ms", "tpot_ms", "new_to
 _MOST_SETTING_CHARACTERS = 44
 _MOST_KNOB_COLUMNS = 4  # the method among them; more are folded into one label
 _OVERRIDE = re.compile(r""" ['"]?([\w.]+)=(.*?)(?= ['"]?[\w.]+=|$)""", re.DOTALL)
+_HIGHER_IS_BETTER = ("_per_s", "hit_rate", "ready_rate", "match_rate", "agreement_rate", "acceptance_rate")
+_LOWER_IS_BETTER = re.compile(r"_ms(_p\d+)?$|_bytes$|^(kl|perplexity|bits_per_value)$")
 _BYTE_UNITS = ("B", "kB", "MB", "GB", "TB")
 
 
@@ -87,7 +89,31 @@ def headline_columns(table: Table) -> list[str]:
     quiet["hardware"] = table.distinct("hardware")[:1]
     measures = ("hardware", "status", "timing", *(_SAMPLE_COLUMNS if table.per_sample else _POINT_COLUMNS))
     telling = [name for name in measures if table.distinct(name) not in ([], quiet.get(name))]
-    return list(dict.fromkeys([*table.by, *settings, *telling]))
+    changes = [name for name in table.columns if name.endswith("_change") and table.distinct(name)]
+    return list(dict.fromkeys([*table.by, *settings, *telling, *changes]))
+
+
+def heading(name: str) -> str:
+    """A measure in words. A size carries its unit in each cell."""
+    if name.endswith("_change") and name != "score_change":
+        return f"{heading(name.removesuffix('_change'))}, change"
+    return caption(name).removesuffix(" (bytes)")
+
+
+def is_comparison(name: str) -> bool:
+    return name in SPEEDUPS or name.endswith("_change")
+
+
+def no_effect(comparison: str) -> float:
+    return 1.0 if comparison in SPEEDUPS else 0.0
+
+
+def higher_is_better(name: str) -> bool | None:
+    """None for a measure that has no better end, such as a count of tokens."""
+    measure = name.removesuffix("_change")
+    if measure in ("score", *SPEEDUPS) or measure.endswith(_HIGHER_IS_BETTER):
+        return True
+    return False if _LOWER_IS_BETTER.search(measure) else None
 
 
 def cell(row: Row, name: str, is_setting: bool = False) -> str:
@@ -99,10 +125,19 @@ def cell(row: Row, name: str, is_setting: bool = False) -> str:
         return brief(value)
     if isinstance(value, str | bool):
         return setting_text(value)
+    return with_interval(row, name) if is_comparison(name) else number(name, value)
+
+
+def with_interval(row: Row, name: str) -> str:
+    return f"{number(name, row[name])} {interval(row, name)}".rstrip()
+
+
+def interval(row: Row, name: str, decimals: int | None = None) -> str:
+    """In brackets; empty where the measure has none."""
     low, high = (row.get(bound) for bound in bounds(name))
-    if name in (*SPEEDUPS, "score_change") and low is not None and high is not None:
-        return f"{number(name, value)} [{number(name, low).rstrip('×')}, {number(name, high).rstrip('×')}]"
-    return number(name, value)
+    if low is None or high is None:
+        return ""
+    return f"[{number(name, low, decimals).rstrip('×')}, {number(name, high, decimals).rstrip('×')}]"
 
 
 def setting_text(value: Any) -> str:
@@ -119,14 +154,18 @@ def brief(value: Any) -> str:
     return text if len(text) <= _MOST_SETTING_CHARACTERS else f"{text[: half - 1]}…{text[-half:]}"
 
 
-def number(name: str, value: float) -> str:
+def number(name: str, value: float, decimals: int | None = None) -> str:
+    """Without `decimals`, as many as suit the measure."""
+    if name.endswith("_change"):
+        sign = "+" if value > 0 else "-" if value else ""
+        return sign + number(name.removesuffix("_change"), abs(value), decimals)
     if name.endswith("_bytes"):
         power = byte_power(value)
-        return f"{_three_digits(value / 1000**power) if power else round(value)} {_BYTE_UNITS[power]}"
+        return f"{number('', value / 1000**power, decimals) if power else round(value)} {_BYTE_UNITS[power]}"
     if name in SPEEDUPS:
-        return f"{value:.2f}×"
-    if name == "score_change":
-        return f"{value:+.1f}" if value else "0.0"
+        return f"{value:.{2 if decimals is None else decimals}f}×"
+    if decimals is not None:
+        return f"{value:.{decimals}f}"
     if name == "score":
         return f"{value:.1f}"
     if name.endswith("_rate"):
