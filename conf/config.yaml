@@ -3,6 +3,7 @@ defaults:
   - harness_defaults
   - model: granite-moe-1b
   - dataset: prompts
+  - backend: harness
   - override hydra/sweeper: harness
   - override hydra/launcher: workers
   - override hydra/hydra_logging: none

@@ -13,6 +13,9 @@ class Backend:
     def reset(self) -> None:
         """Forgets all that earlier requests left. Called before each repeat."""
 
+    def close(self) -> None:
+        """Frees what it holds. Called once, after the last request."""
+
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         """Runs the requests together, and returns their completions in the same order."""
         raise NotImplementedError

@@ -55,6 +55,7 @@ class Dataset:
     """Subclass as a dataclass whose fields are the `dataset.*` keys, and decorate with `harness.register`."""
 
     name: ClassVar[str]
+    has_arrivals: ClassVar[bool] = False  # whether each sample's `meta["arrival_s"]` says when it is due
 
     def validate(self) -> None:
         """Raises UserError while planning."""

@@ -1,11 +1,12 @@
 """A point: one resolved configuration."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from harness.core.backend_config import BackendConfig
 from harness.core.dataset import Dataset
 from harness.core.method import Method
 from harness.core.models import ModelConfig
-from harness.core.workload import Workload
+from harness.core.workload import Slo, Workload
 
 
 @dataclass(frozen=True)
@@ -16,3 +17,5 @@ class Point:
     dataset: Dataset
     workload: Workload
     methods: tuple[Method, ...]  # empty for the baseline
+    backend: BackendConfig = field(default_factory=BackendConfig)
+    slo: Slo = field(default_factory=Slo)

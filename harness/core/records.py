@@ -62,6 +62,10 @@ class SampleRecord:
     paired: dict[str, Any] | None = None  # interleave=true: the baseline's ttft_ms, tpot_ms, batch_ms, new_tokens
     figures: dict[str, Scalar] = field(default_factory=dict)  # per point: the mean, or for text the distinct values
     ratios: dict[str, tuple[float, float]] = field(default_factory=dict)  # per point: summed tops over summed bottoms
+    arrival_ms: float | None = None  # under load: when it was due, from the start of the repeat; ttft_ms starts here
+    queue_ms: float | None = None  # under load: from its arrival to the start of its prefill
+    token_gaps_ms: list[float] | None = None  # under load: the time from each token to the next
+    dispatch_lag_ms: float | None = None  # how much later than it could have the client sent it to a server
     format: int = FORMAT
 
 

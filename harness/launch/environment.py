@@ -37,6 +37,8 @@ def describe_environment(point: Point, records: int | None) -> Environment:
         EXPECTED_RECORDS: records,
     }
     gpus = [f"{count} x {name}" for name, count in Counter(gpu_names() if on_gpu else ()).items()]
+    if not point.backend.is_local:
+        return Environment(f"a server's, seen from {_processor()}", details)
     return Environment(", ".join([*gpus, _processor(), *_threads(point)]), details)
 
 

@@ -72,7 +72,7 @@ def _in_load_order(points: list[Planned]) -> list[Planned]:
     def place(planned: Planned) -> list[int]:
         point, workload = planned.point, planned.point.workload
         owners = [method for method in point.methods if Seam.WEIGHTS in method.seams]
-        placed = (workload.device, workload.dtype, workload.compile)
+        placed = (point.backend.name, workload.device, workload.dtype, workload.compile)
         load = [point.model, placed, [method.name for method in owners], owners]
         return [firsts.setdefault(repr(load[: depth + 1]), len(firsts)) for depth in range(len(load))]
 
@@ -90,8 +90,8 @@ def _print_points(plan: Plan, store: Store, states: dict[str, Status]) -> None:
 def _headline(plan: Plan, states: dict[str, Status], pending: int) -> str:
     shared = []
     for key in ("model", "dataset", "device", "dtype"):
-        values = {planned.columns[key] for planned in plan.points}
-        shared += [f"{key}={values.pop()}"] if len(values) == 1 else []
+        values = {planned.columns.get(key) for planned in plan.points}
+        shared += [f"{key}={values.pop()}"] if len(values) == 1 and None not in values else []
     counts = Counter(states.values())
     failed = f"{counts['failed']} failed, " if counts["failed"] else ""
     tally = f"{counts['ok']} done, {failed}{pending} to run"

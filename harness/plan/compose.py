@@ -9,6 +9,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from harness.core import registry
+from harness.core.backend_config import BACKENDS, BackendConfig
 from harness.core.errors import require, require_choice, unknown
 from harness.core.models import ModelConfig
 from harness.plan import keys
@@ -18,6 +19,7 @@ from harness.plan.overrides import spell
 from harness.plan.request import config_groups, require_option
 
 Config = dict[str, Any]
+_SHIPPED_METHOD = "expert_cache"  # the default in conf/config.yaml, which holds only for our own engine
 
 
 @dataclass(frozen=True)
@@ -53,9 +55,12 @@ class Composer:
         config = {key: dict(value) if isinstance(value, dict) else value for key, value in base.config.items()}
         if row.get("model.id", base.preset_id) != base.preset_id and "model" not in row:
             config["model"] |= {key: value for key, value in defaults(ModelConfig).items() if key in base.preset_config}
-        dataset_keys = defaults(registry.datasets()[config["dataset"]["name"]])
+        if config["backend"]["name"] != BackendConfig.name and config["method"] == _SHIPPED_METHOD:
+            config["method"] = keys.BASELINE
         applied = [key for key in row if key not in self._groups]
-        applied = [key for key in applied if not key.startswith("dataset.") or key.split(".")[1] in dataset_keys]
+        for group, owners in (("dataset", registry.datasets()), ("backend", BACKENDS)):
+            own_keys = defaults(owners[config[group]["name"]])
+            applied = [key for key in applied if not key.startswith(f"{group}.") or key.split(".")[1] in own_keys]
         for key in applied:
             _assign(config, key.split("."), row[key])
         if base.interpolates or "${" in str(row):
@@ -99,6 +104,8 @@ class Composer:
         require("name" in config["dataset"], "a data set's preset needs `name`, the data set that it configures")
         require_choice("dataset", config["dataset"]["name"], registry.datasets())
         config["dataset"] = defaults(registry.datasets()[config["dataset"]["name"]]) | config["dataset"]
+        require_choice("backend", config["backend"]["name"], BACKENDS)
+        config["backend"] = defaults(BACKENDS[config["backend"]["name"]]) | config["backend"]
         preset = str(composed.hydra.runtime.choices.model)
         return Base(config, choices, preset, read_preset(self._loader, preset), "${" in str(config))
 
@@ -126,6 +133,7 @@ def _assign(config: Config, path: list[str], value: Any) -> None:
     """Copies what it changes, and merges into a mapping as Hydra does."""
     key, held = path[0], config.get(path[0])
     if len(path) > 1:
+        require(isinstance(held or {}, dict), f"{key} is given both whole and key by key: use one form")
         config[key] = dict(held or {})
         _assign(config[key], path[1:], value)
     else:

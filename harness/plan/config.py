@@ -20,10 +20,11 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from harness.core import registry
+from harness.core.backend_config import BACKENDS
 from harness.core.errors import UserError, require, unknown
 from harness.core.models import ModelConfig
 from harness.core.paths import shipped
-from harness.core.workload import Workload
+from harness.core.workload import Slo, Workload
 
 USER_PROVIDER = "command-line"
 Section = TypeVar("Section")
@@ -67,7 +68,8 @@ def create_hydra(config_dir: str | None = None, config_path: str | None = None) 
 
 def store_defaults() -> None:
     """Offers Hydra what is registered now, as plain data: a cluster node unpickles it before it loads any plugin."""
-    root: dict[str, Any] = {"model": defaults(ModelConfig), "dataset": {}}
+    root: dict[str, Any] = {"model": defaults(ModelConfig), "dataset": {}, "backend": {"name": "harness"}}
+    root["slo"] = defaults(Slo)
     for section in TOP_LEVEL:
         root |= defaults(section)
     root |= alias_links()
@@ -79,6 +81,8 @@ def store_defaults() -> None:
     store.store("harness_defaults", root, provider="harness")
     for name, dataset in registry.datasets().items():
         store.store(name, {"name": name, **defaults(dataset)}, group="dataset", provider="harness")
+    for name, backend in BACKENDS.items():
+        store.store(name, {"name": name, **defaults(backend)}, group="backend", provider="harness")
 
 
 def aliases() -> dict[str, str]:

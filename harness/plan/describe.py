@@ -7,12 +7,14 @@ from functools import reduce
 from operator import getitem
 from typing import Any, get_args
 
+from harness.core.backend_config import BACKENDS
 from harness.core.digest import digest
 from harness.core.method import Timing
 from harness.core.models import ModelConfig
 from harness.core.point import Point
 from harness.core.workload import METHOD_KEYS
 from harness.plan import keys
+from harness.plan.backends import backend_columns, keys_in_force
 from harness.plan.compose import Base, Composed, Config
 from harness.plan.config import aliases, defaults
 from harness.plan.overrides import spell
@@ -23,10 +25,10 @@ _UNLABELLED = ("method", "model_id", "model_revision", "timing", "lossless")
 
 
 def columns(point: Point, base: Base) -> Columns:
-    workload = dict(vars(point.workload))
+    workload = keys_in_force(point.workload, point.backend)
     for key in METHOD_KEYS:
-        if not point.methods or workload[key] is None:
-            del workload[key]
+        if point.id == point.baseline_id or workload.get(key) is None:
+            workload.pop(key, None)
     if not point.workload.temperature:
         del workload["top_p"]
     timings = [method.timing for method in point.methods]
@@ -36,6 +38,7 @@ def columns(point: Point, base: Base) -> Columns:
         "timing": max(timings, key=get_args(Timing).index, default="measured"),
         "lossless": all(method.lossless for method in point.methods),
         **workload,
+        **backend_columns(point),
     }
     for method in point.methods:
         found |= {knob if knob in method.aliases else f"{method.name}.{knob}": v for knob, v in method.knobs().items()}
@@ -62,6 +65,9 @@ def command(composed: Composed, config: Config, flags: list[str]) -> list[str]:
     if "model" in config:
         pinned += [f"{name}.revision" for name in ("model", "dataset") if _is_pinned(config[name].get("revision"))]
     given = [key for key in composed.applied if key not in keys.SETTINGS and key.split(".")[0] in config]
+    # A baseline has none of the flags that its points test.
+    given = [key for key in given if not key.startswith("backend.args.") or config["backend"]["args"]]
+    pinned = [key for key in pinned if key not in BACKENDS[config["backend"]["name"]].unused_keys]
     arguments = [*flags, *composed.base.choices]
     for key in dict.fromkeys(given + pinned):
         arguments.append(f"{short.get(key, key)}={spell(reduce(getitem, key.split('.'), config))}")

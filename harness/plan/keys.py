@@ -4,19 +4,23 @@ from dataclasses import fields
 from typing import Any
 
 from harness.core import registry
+from harness.core.backend_config import BACKENDS
 from harness.core.errors import require, require_choice, unknown
 from harness.core.method import Seam
 from harness.core.models import ModelConfig
+from harness.core.workload import Slo
 from harness.plan.config import TOP_LEVEL, Settings, aliases, defaults
 
 BASELINE = "none"
 SETTINGS = frozenset(defaults(Settings))
+_FLAG_KEYS = ("backend.args", "backend.shared_args")
 
 
 def sections() -> dict[str, list[type]]:
     """The prefixes of dotted keys, each with the dataclasses that may own them."""
     methods: dict[str, list[type]] = {name: [method] for name, method in registry.methods().items()}
-    return {"model": [ModelConfig], "dataset": list(registry.datasets().values()), **methods}
+    datasets, backends = list(registry.datasets().values()), list(BACKENDS.values())
+    return {"model": [ModelConfig], "dataset": datasets, "backend": backends, "slo": [Slo], **methods}
 
 
 def field_types() -> dict[str, list[Any]]:
@@ -32,7 +36,8 @@ def canonical(key: str, groups: list[str]) -> str:
     """The key's full name; an error if there is no such key or config group."""
     key, types = aliases().get(key, key), field_types()
     parent = ".".join(key.split(".")[:2])
-    if key in types or key in groups or (parent in types and _all_are("dict", types[parent])):
+    takes_any_key = parent in _FLAG_KEYS or (parent in types and _all_are("dict", types[parent]))
+    if key in types or key in groups or takes_any_key:
         return key
     longer = [name for name in types if name.endswith(f".{key}")]
     require(not longer, f"unknown key '{key}': did you mean '{' or '.join(longer)}'?")

@@ -7,17 +7,19 @@ from functools import cache, cached_property
 from hydra.core.config_loader import ConfigLoader
 from omegaconf import DictConfig
 
-from harness.core import registry
 from harness.core.errors import UserError, require
 from harness.core.point import Point
 from harness.core.records import PointRecord
 from harness.plan import describe, keys
+from harness.plan.backends import WrongBackend
 from harness.plan.compose import Composed, Composer
 from harness.plan.config import USER_PROVIDER, Selection, Settings, build_top_level
 from harness.plan.devices import Site, gpu_groups, worker_gpus
 from harness.plan.grid import require_within_limit
 from harness.plan.points import Resolver, WrongModel, point_config
 from harness.plan.request import Request, read_request
+
+_GROUPS = ("dataset", "backend")  # which dotted keys they have depends on the option that is chosen
 
 
 @dataclass
@@ -68,6 +70,7 @@ def _resolve(rows: list[Composed], resolver: Resolver) -> tuple[list[Planned], l
     points: dict[str, Planned] = {}
     suited: set[str] = set()
     unsuited: list[tuple[Composed, WrongModel]] = []
+    lacking: list[tuple[Composed, WrongBackend]] = []
     for row in rows:
         point = None
         try:
@@ -75,21 +78,27 @@ def _resolve(rows: list[Composed], resolver: Resolver) -> tuple[list[Planned], l
             suited.add(_method_settings(row))
         except WrongModel as error:
             unsuited.append((row, error))
+        except WrongBackend as error:
+            lacking.append((row, error))
+            continue
         needs_baseline = point is None or (point.baseline_id and point.baseline_id not in points)
         if needs_baseline and build_top_level(Selection, row.config).baseline:
-            baseline = resolver.point(row.config | {"method": keys.BASELINE})
+            baseline = resolver.baseline(row.config)
             points.setdefault(baseline.id, Planned(baseline, row))
         if point is not None:
             points.setdefault(point.id, Planned(point, row))
     for row, problem in unsuited:
         if _method_settings(row) not in suited:
             raise UserError(f"{row.config['model']['id']}: {problem}")
+    for row, lack in lacking:
+        if _method_settings(row) not in suited:
+            raise lack
     skipped = [f"{row.config['method']} is skipped on {row.config['model']['id']}: {why}" for row, why in unsuited]
-    return list(points.values()), skipped
+    return list(points.values()), skipped + [f"skipped: {why}" for _, why in lacking]
 
 
 def _method_settings(row: Composed) -> str:
-    return repr({key: value for key, value in row.config.items() if key != "model"})
+    return repr({key: value for key, value in row.config.items() if key not in ("model", "backend")})
 
 
 def require_keys_apply(request: Request, rows: list[Composed]) -> None:
@@ -97,10 +106,11 @@ def require_keys_apply(request: Request, rows: list[Composed]) -> None:
     applied = {key for row in rows for key in row.applied}
     for key in dict.fromkeys(key for row in request.rows for key in row):
         owner = key.split(".")[0]
-        narrowed = key not in request.typed and ("dataset" if owner == "dataset" else "method") in request.typed
+        narrowed = key not in request.typed and (owner if owner in _GROUPS else "method") in request.typed
         if "." in key and key not in applied and not narrowed:
-            names = " or ".join(dict.fromkeys(row.config["dataset"]["name"] for row in rows))
-            require(owner in registry.methods(), f"{key} is not a key of dataset={names}: see `harness list`")
+            if owner in _GROUPS:
+                names = " or ".join(dict.fromkeys(row.config[owner]["name"] for row in rows))
+                raise UserError(f"{key} is not a key of {owner}={names}: see `harness list`")
             raise UserError(f"{key} is given, but no point selects {owner}: add method={owner}")
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from harness.core import registry
+from harness.core.backend_config import BackendConfig
 from harness.core.dataset import Dataset
 from harness.core.digest import digest
 from harness.core.errors import UserError, require, require_choice
@@ -23,12 +24,13 @@ from harness.core.models import (
     resolve_model,
 )
 from harness.core.point import Point
-from harness.core.workload import Workload
+from harness.core.workload import Slo, Workload
 from harness.data.hub import DatasetUnreachable
-from harness.plan import keys
+from harness.plan import backends, keys
 from harness.plan.compose import Config
 from harness.plan.config import build, build_top_level
 from harness.plan.devices import Site
+from harness.plan.load import check_slo, resolve_load
 from harness.plan.plugins import code_digests, dataset_classes, plugins_for
 
 # Raise it when the same config comes to mean other numbers, so that no stored result is reused.
@@ -58,14 +60,21 @@ class Resolver:
         methods = tuple(build(registry.methods()[name], config.get(name, {}), f"{name}.") for name in names)
         _require_distinct_seams(methods)
         stand_in = stand_in_labels(methods) is not None
-        workload = self._workload(config | {"device": "cpu"} if stand_in else config)
+        backend, slo = self._backend(config), build(Slo, config.get("slo", {}), "slo.")
+        check_slo(slo)
+        workload = self._workload(config | {"device": "cpu"} if stand_in or not backend.is_local else config)
+        resolve_load(workload, Dataset if stand_in else registry.datasets()[config["dataset"]["name"]])
+        backends.drop_unused_keys(workload, backend)
+        backends.require_backend_can_run(backend, methods, workload)
         if not any(Seam.KEEP in method.seams for method in methods):
             workload.kv_fraction = workload.kv_budget = None
         self._validate(methods, workload, None)
         if stand_in:
-            return Point(self._identity({}, workload, methods), "", ModelConfig(), Dataset(), workload, methods)
+            return Point(
+                self._identity({}, workload, methods, backend), "", ModelConfig(), Dataset(), workload, methods
+            )
         model, facts, model_identity = self._once(config["model"], lambda: self._model(config["model"]))
-        if facts:
+        if facts and backend.is_engine:
             require_supported_architecture(facts)
         try:
             self._validate(methods, workload, facts)
@@ -74,18 +83,35 @@ class Resolver:
         dataset, data_identity = self._once(
             (config["dataset"], workload.limit, workload.seed), lambda: self._dataset(config["dataset"], workload)
         )
-        inputs = {"model": model_identity, "dataset": data_identity}
+        backends.require_server_can_load(backend, model)
+        inputs = {"model": model_identity, "dataset": data_identity} | (
+            {"slo": digest(slo.limits)} if slo.limits else {}
+        )
         plain = workload.for_baseline()
-        baseline = self._once((inputs, plain), lambda: self._identity(inputs, plain, ()))
-        if not methods:
-            return Point(baseline, baseline, model, dataset, plain, ())
-        return Point(self._identity(inputs, workload, methods), baseline, model, dataset, workload, methods)
+        untested = backend.for_baseline()
+        baseline = self._once((inputs, plain, untested), lambda: self._identity(inputs, plain, (), untested))
+        if not methods and self._backend_identity(backend) == self._backend_identity(untested):
+            return Point(baseline, baseline, model, dataset, plain, (), untested, slo)
+        own = self._identity(inputs, workload, methods, backend)
+        return Point(own, baseline, model, dataset, workload, methods, backend, slo)
 
-    def _identity(self, inputs: dict[str, str], workload: Workload, methods: tuple[Method, ...]) -> str:
+    def baseline(self, config: Config) -> Point:
+        untested = backends.backend_section(self._backend(config).for_baseline())
+        return self.point(config | {"method": keys.BASELINE, "backend": untested})
+
+    def _identity(
+        self, inputs: dict[str, str], workload: Workload, methods: tuple[Method, ...], backend: BackendConfig
+    ) -> str:
         knobs = {method.name: self._once((method.name, method), partial(self._method, method)) for method in methods}
-        return digest({"version": IDENTITY_VERSION, **inputs, "workload": vars(workload), "methods": knobs})[
-            :_ID_LENGTH
-        ]
+        parts = {"workload": backends.keys_in_force(workload, backend), "methods": knobs}
+        return digest({"version": IDENTITY_VERSION, **inputs, **parts, **self._backend_identity(backend)})[:_ID_LENGTH]
+
+    def _backend(self, config: Config) -> BackendConfig:
+        values = config.get("backend", {"name": BackendConfig.name})
+        return self._once(("backend", values), lambda: backends.build_backend(values))
+
+    def _backend_identity(self, backend: BackendConfig) -> dict[str, Any]:
+        return {} if backend.is_engine else {"backend": [backend.name, self._once(backend, backend.identity)]}
 
     def _workload(self, config: Config) -> Workload:
         workload = build_top_level(Workload, config)
@@ -169,6 +195,7 @@ def point_config(point: Point, plugins: list[str]) -> Config:
     if stand_in_labels(point.methods) is None:
         config |= {"model": asdict(point.model), "dataset": {"name": point.dataset.name, **asdict(point.dataset)}}
         classes += dataset_classes(point.dataset)
+    config |= {"backend": backends.backend_section(point.backend), "slo": asdict(point.slo)}
     config |= {method.name: asdict(method) for method in point.methods}
     return config | {"plugins": plugins_for(classes, plugins)}
 

@@ -63,8 +63,18 @@ COUNTS = frozenset(
 REALS = FIXED - TEXT - FLAGS - COUNTS
 
 _WORKLOAD = frozenset(
-    ("model", "model_id", "model_revision", "dataset", "workload", *(field.name for field in fields(Workload)))
+    (
+        "model",
+        "model_id",
+        "model_revision",
+        "dataset",
+        "workload",
+        "backend",
+        "slo",
+        *(field.name for field in fields(Workload)),
+    )
 )
+_TESTED_ON_SERVERS = tuple(f"backend.{key}" for key in ("args", "gguf", "url", "model", "label", "prefix_cache"))
 _CAPTIONS = {
     "score": "Score (0–100)",
     "score_change": "Score change (points)",
@@ -91,7 +101,7 @@ _UNITS = {"_ms": "ms", "_bytes": "bytes", "_gbps": "Gbit/s", "_per_s": "1/s"}
 
 def is_workload(setting: str) -> bool:
     """Whether a point shares this setting with its baseline."""
-    return setting.partition(".")[0] in _WORKLOAD and setting not in (*METHOD_KEYS, "workload.kl")
+    return setting.partition(".")[0] in _WORKLOAD and setting not in (*METHOD_KEYS, "workload.kl", *_TESTED_ON_SERVERS)
 
 
 def caption(column: str) -> str:

@@ -25,7 +25,7 @@ _DESCRIPTIONS = ("timing", "lossless")  # stored with the settings, but not chos
 
 def settings(run: Run) -> Row:
     """A workload key with the name of a measure, as `kl` has, becomes `workload.<key>`."""
-    return {
+    return {"backend": "harness"} | {  # the only one before there was a choice
         f"workload.{name}" if name in FIXED and name not in FIRST_SETTINGS else name: value
         for name, value in run.point.columns.items()
         if name not in _DESCRIPTIONS

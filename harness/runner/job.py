@@ -15,7 +15,10 @@ from harness.core.method import Seam
 from harness.core.point import Point
 from harness.core.records import SampleRecord
 from harness.core.request import Completion, Request
+from harness.runner.backends import open_backend
+from harness.runner.load import UnderLoad
 from harness.runner.model_cache import ModelCache
+from harness.runner.timings import Timings, timings
 
 if TYPE_CHECKING:
     from harness.engine import Engine, ModelSource, Prompter, Runtime
@@ -67,12 +70,17 @@ class Job:
     def total(self) -> int:
         return len(self.samples) * self.point.workload.repeats
 
+    @property
+    def _batch_size(self) -> int:
+        """Under load a repeat cannot be divided, since its requests delay one another."""
+        return len(self.samples) if self.point.workload.under_load else self.point.workload.batch_size
+
     def restart_index(self, done: int) -> int:
         """How many stored records lead to the same rest as an uninterrupted run: whole batches, or whole repeats."""
         repeats, within = divmod(min(done, self.total), len(self.samples))
-        if any(method.carries_state for method in self.point.methods):
+        if self.point.backend.carries_state or any(method.carries_state for method in self.point.methods):
             within = 0
-        return repeats * len(self.samples) + within - within % self.point.workload.batch_size
+        return repeats * len(self.samples) + within - within % self._batch_size
 
     def records(self, start: int = 0) -> Iterator[list[SampleRecord]]:
         """The records from the `start`-th on, a batch at a time."""
@@ -83,7 +91,7 @@ class Job:
         if start >= self.total:
             return
         first_repeat, skipped = divmod(start, len(self.samples))
-        with self._started() as backend:
+        with self._started() if self.point.backend.is_engine else self._opened() as backend:
             for repeat in range(first_repeat, self.point.workload.repeats):
                 backend.reset()
                 for turn, requests in enumerate(self._batches(skipped), start=repeat):
@@ -94,7 +102,7 @@ class Job:
         """The workload once, with these runtimes in place of the point's methods. They are reset after warm-up."""
         from harness.backends.engine import EngineBackend
 
-        backend = EngineBackend(self.engine, self.point.workload, runtimes)
+        backend = self._loaded(EngineBackend(self.engine, self.point.workload, runtimes))
         backend.warm_up(next(self._batches()))
         backend.reset()
         return [record for requests in self._batches() for record in self._records(backend.generate(requests), 0)]
@@ -113,13 +121,28 @@ class Job:
                     runtimes.append(method.start(self))
                 stack.callback(runtimes[-1].close)
             alters_kv = any(method.seams & _SEAMS_THAT_ALTER_KV and not method.lossless for method in point.methods)
-            backend = EngineBackend(engine, point.workload, runtimes, compares=point.workload.kl and alters_kv)
+            compares = point.workload.kl and alters_kv
+            backend = self._loaded(EngineBackend(engine, point.workload, runtimes, compares))
             backend.warm_up(next(self._batches()))
             if self._twin is not None:
                 self._twin.warm_up(next(self._batches()))
             self.figures["setup_ms"] = (time.perf_counter() - began) * 1e3
             engine.device.release()
             yield backend
+
+    @contextmanager
+    def _opened(self) -> Iterator[Backend]:
+        """Another back end than our engine."""
+        point = self.point
+        with open_backend(point.backend, point.workload, self.source, self.requests, self._models.spread) as opened:
+            began = time.perf_counter()
+            backend = self._loaded(opened)
+            backend.warm_up(next(self._batches()))
+            self.figures["setup_ms"] = (time.perf_counter() - began) * 1e3
+            yield backend
+
+    def _loaded(self, backend: Backend) -> Backend:
+        return UnderLoad(backend, self.point.workload) if self.point.workload.under_load else backend
 
     @cached_property
     def _twin(self) -> Backend | None:
@@ -130,14 +153,14 @@ class Job:
             return None
         baseline = replace(self.point, methods=(), workload=self.point.workload.for_baseline())
         engine = self.engine if self._twin_shares_model else ModelCache(self._models.spread).engine(baseline)[0]
-        return EngineBackend(engine, baseline.workload)
+        return self._loaded(EngineBackend(engine, baseline.workload))
 
     @property
     def _twin_shares_model(self) -> bool:
         return ModelCache.key(replace(self.point, methods=())) == ModelCache.key(self.point)
 
     def _batches(self, skipped: int = 0) -> Iterator[list[Request]]:
-        size = self.point.workload.batch_size
+        size = self._batch_size
         for start in range(skipped, len(self.samples), size):
             yield [self.prompter.request(sample) for sample in self.samples[start : start + size]]
 
@@ -146,8 +169,8 @@ class Job:
     ) -> list[SampleRecord]:
         paired = self._time_twin(requests) if baseline_first else None
         records = self._records(backend.generate(requests), repeat)
-        for record, timings in zip(records, paired or self._time_twin(requests), strict=False):
-            record.paired = timings
+        for record, times in zip(records, paired or self._time_twin(requests), strict=False):
+            record.paired = times or None
             if not self._twin_shares_model:
                 record.peak_memory_bytes = None  # a second model was in memory
         return records
@@ -155,15 +178,17 @@ class Job:
     def _time_twin(self, requests: list[Request]) -> list[dict[str, Any]]:
         if self._twin is None:
             return []
-        batch = self._twin.generate(requests)
-        return [_timings(completion, batch) for completion in batch]
+        return timings(self._twin.generate(requests), self.point.workload.under_load)
 
     def _records(self, batch: list[Completion], repeat: int) -> list[SampleRecord]:
-        return [self._record(completion, batch, repeat) for completion in batch]
+        times = timings(batch, self.point.workload.under_load)
+        return [self._record(completion, own, repeat) for completion, own in zip(batch, times, strict=True)]
 
-    def _record(self, completion: Completion, batch: list[Completion], repeat: int) -> SampleRecord:
+    def _record(self, completion: Completion, times: Timings, repeat: int) -> SampleRecord:
         request = completion.request
         assert request.sample is not None
+        if completion.error:
+            return SampleRecord(request.sample.id, repeat, "failed", completion.error, request.sample.category)
         scored = self.point.dataset.score(request.sample, completion.text)
         prepared = self.point.methods and completion.prepare_s is not None
         return SampleRecord(
@@ -184,19 +209,8 @@ class Job:
             active=completion.active,
             figures=scored.figures | completion.figures,
             ratios=completion.ratios,
-            **_timings(completion, batch),
+            **times,
         )
-
-
-def _timings(completion: Completion, batch: list[Completion]) -> dict[str, Any]:
-    later_tokens = len(completion.output_ids) - 1
-    decode_ms = (completion.last_token_s - completion.first_token_s) * 1e3
-    return {
-        "new_tokens": len(completion.output_ids),
-        "ttft_ms": completion.first_token_s * 1e3,
-        "tpot_ms": decode_ms / later_tokens if later_tokens else None,
-        "batch_ms": max(other.last_token_s for other in batch) * 1e3 / len(batch),
-    }
 
 
 class _LazyTokenizer:

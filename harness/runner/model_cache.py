@@ -28,7 +28,8 @@ class ModelCache:
     def key(point: Point) -> str:
         """Points with equal keys share a load."""
         workload = point.workload
-        return digest([asdict(point.model), workload.device, workload.dtype, workload.compile, repr(_loader(point))])
+        placed = [point.backend.name, workload.device, workload.dtype, workload.compile]
+        return digest([asdict(point.model), *placed, repr(_loader(point))])
 
     def source(self, point: Point) -> "ModelSource":
         from harness.engine import ModelSource
@@ -54,7 +55,7 @@ class ModelCache:
             self._engine = Engine(source, device, _loader(point))
             self._load_s = time.perf_counter() - began
         if point.workload.compile:
-            self._engine.compile(max(point.workload.batch_size, _FEWEST_COMPILED_TOKENS))
+            self._engine.compile(max(point.workload.concurrency or point.workload.batch_size, _FEWEST_COMPILED_TOKENS))
         return self._engine, self._load_s
 
 

@@ -3,8 +3,10 @@
 from hydra.core.config_loader import ConfigLoader
 
 from harness.core import registry
+from harness.core.backend_config import BACKENDS
 from harness.core.errors import require
 from harness.core.models import ModelConfig
+from harness.core.workload import Slo
 from harness.plan import overrides
 from harness.plan.compose import Composer
 from harness.plan.config import TOP_LEVEL, build_top_level, convert
@@ -28,6 +30,8 @@ def checked_overrides(loader: ConfigLoader, config_name: str, arguments: list[st
     owners: dict[str, type] = {
         "model": ModelConfig,
         "dataset": registry.datasets()[config["dataset"]["name"]],
+        "backend": BACKENDS[config["backend"]["name"]],
+        "slo": Slo,
         **registry.methods(),
     }
     for prefix, _, key in (key.partition(".") for key in composed.applied if key.count(".") == 1):
