@@ -1,29 +1,12 @@
-"""Harness's sweeper and launcher. Every Hydra program imports this file, so it imports harness only when it runs."""
+"""Harness's launcher. Every Hydra program imports this file, so it imports harness only when it runs."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from hydra.core.config_store import ConfigStore
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.plugins.launcher import Launcher
-from hydra.plugins.sweeper import Sweeper
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
-
-
-class HarnessSweeper(Sweeper):
-    """Plans the points, adds their baselines, and gives the launcher those that are missing."""
-
-    def __init__(self, max_jobs: int, params: Any) -> None:
-        self._max_jobs = max_jobs  # planning reads `params` from the config
-
-    def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
-        self._application = (hydra_context, task_function, config)
-
-    def sweep(self, arguments: list[str]) -> Any:
-        from harness.launch.sweep import run_sweep
-
-        return run_sweep(*self._application, arguments, self._max_jobs)
 
 
 class WorkersLauncher(Launcher):
@@ -45,8 +28,8 @@ class WorkersLauncher(Launcher):
 _STORE = ConfigStore.instance()
 _STORE.store(
     "harness",
-    # Slurm's arrays hold 1,001 jobs unless a site allows more.
-    {"_target_": f"{__name__}.HarnessSweeper", "max_jobs": 1000, "params": None},
+    # Harness plans the sweep itself, so Hydra never builds this. Slurm's arrays hold 1,001 jobs by default.
+    {"_target_": "harness.launch.sweep.run_sweep", "max_jobs": 1000, "params": None},
     group="hydra/sweeper",
     provider="harness",
 )

@@ -3,7 +3,6 @@
 from pandas import DataFrame
 
 from harness.commands.hydra.application import parse_flags, sweep
-from harness.plan.config import create_hydra
 from harness.results import load
 
 
@@ -14,7 +13,7 @@ def run(*overrides: str) -> DataFrame:
     With `dry_run=true` nothing runs, and the rows hold the points' ids and settings.
     """
     _, flags = parse_flags(["--multirun", *overrides])
-    swept = sweep(create_hydra(flags.config_dir, flags.config_path), flags)
+    swept = sweep(flags)
     points = swept.plan.points
     if swept.plan.settings.dry_run:
         return DataFrame([{"point": planned.point.id, **planned.columns} for planned in points])

@@ -5,16 +5,13 @@ import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hydra.core.config_loader import ConfigLoader
-from hydra.core.object_type import ObjectType
-
+from harness.commands.hydra.source import HydraSource
 from harness.core import registry
 from harness.core.errors import UserError, require_choice
-from harness.plan import overrides
-from harness.plan.compose import read_preset
-from harness.plan.config import create_hydra, defaults, one_line_errors
+from harness.plan.config import defaults
+from harness.plan.expansion import expand_sweep
 from harness.plan.keys import BASELINE
-from harness.plan.request import compose_main, read_request
+from harness.plan.spelling import spell
 from harness.plan.sweep_file import load, sweep_files
 
 Entry = tuple[str, str, list[str]]  # a name, what it is, and its keys with their defaults
@@ -29,16 +26,14 @@ def show(argv: list[str]) -> None:
     topics = [word for word in arguments.words if "=" not in word]
     for topic in topics:
         require_choice("topic", topic, _TOPICS)
-    loader = create_hydra(arguments.config_dir).config_loader
-    if given := [word for word in arguments.words if "=" in word]:
-        read_request(loader, compose_main(loader, "config", given), given)  # loads the plugins
-    with one_line_errors():
-        print("\n\n".join(_section(topic, loader) for topic in topics or _TOPICS))
+    source = HydraSource([word for word in arguments.words if "=" in word], config_dir=arguments.config_dir)
+    expand_sweep(source)  # loads the plugins
+    print("\n\n".join(_section(topic, source) for topic in topics or _TOPICS))
 
 
-def _section(topic: str, loader: ConfigLoader) -> str:
+def _section(topic: str, source: HydraSource) -> str:
     key, find = _TOPICS[topic]
-    entries = list(find(loader))
+    entries = list(find(source))
     width = max((len(name) for name, _, _ in entries), default=0)
     lines, indent = [f"{topic} ({key}=NAME)"], " " * (width + 6)
     for name, description, knobs in entries:
@@ -48,22 +43,22 @@ def _section(topic: str, loader: ConfigLoader) -> str:
     return "\n".join(lines)
 
 
-def _models(loader: ConfigLoader) -> Iterator[Entry]:
-    for name in loader.get_group_options("model", ObjectType.CONFIG):
-        preset = read_preset(loader, name)
+def _models(source: HydraSource) -> Iterator[Entry]:
+    for name in source.options("model"):
+        preset = source.preset(name)
         others = ", ".join(key for key in preset if key != "id")
         yield name, preset.get("id", "") + (f" (sets {others})" if others else ""), []
 
 
-def _datasets(loader: ConfigLoader) -> Iterator[Entry]:
+def _datasets(source: HydraSource) -> Iterator[Entry]:
     known = registry.datasets()
-    for name in loader.get_group_options("dataset", ObjectType.CONFIG):
+    for name in source.options("dataset"):
         yield (
             (name, _summary(known[name]), _knobs("dataset", known[name])) if name in known else (name, "A preset.", [])
         )
 
 
-def _methods(_: ConfigLoader) -> Iterator[Entry]:
+def _methods(_: HydraSource) -> Iterator[Entry]:
     yield BASELINE, "The baseline. Other methods can be joined: method=a+b.", []
     for name, method in registry.methods().items():
         commands = [f"(command: harness {command})" for command in method.commands]
@@ -71,12 +66,12 @@ def _methods(_: ConfigLoader) -> Iterator[Entry]:
         yield name, _summary(method), _knobs(name, method) + aliases + commands
 
 
-def _scorers(_: ConfigLoader) -> Iterator[Entry]:
+def _scorers(_: HydraSource) -> Iterator[Entry]:
     return ((name, _summary(scorer), []) for name, scorer in registry.scorers().items())
 
 
-def _sweeps(loader: ConfigLoader) -> Iterator[Entry]:
-    for name, path in sorted(sweep_files(loader).items()):
+def _sweeps(source: HydraSource) -> Iterator[Entry]:
+    for name, path in sorted(sweep_files(source).items()):
         try:
             content = load(path)
         except UserError as error:
@@ -99,10 +94,10 @@ def _knobs(prefix: str, cls: type) -> list[str]:
 
 
 def _default(value: Any) -> str:
-    return "(required)" if value == "???" else overrides.spell(value)
+    return "(required)" if value == "???" else spell(value)
 
 
-_TOPICS: dict[str, tuple[str, Callable[[ConfigLoader], Iterator[Entry]]]] = {
+_TOPICS: dict[str, tuple[str, Callable[[HydraSource], Iterator[Entry]]]] = {
     "models": ("model", _models),
     "datasets": ("dataset", _datasets),
     "methods": ("method", _methods),

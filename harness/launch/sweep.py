@@ -1,26 +1,20 @@
-"""One sweep from start to end: plan, find what is missing, hand it to a Hydra launcher, and say how it went."""
+"""One sweep from start to end: find what is missing, hand it to a launcher, and say how it went."""
 
 import sys
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hydra.core.plugins import Plugins
-from hydra.types import HydraContext, TaskFunction
-from omegaconf import DictConfig
-
-from harness.commands.hydra.jobs import JOB_SETTINGS, make_jobs
-from harness.core.errors import require
 from harness.core.method import Seam
-from harness.launch.queue import Queue
-from harness.launch.remote import launch_elsewhere
-from harness.plan.config import one_line_errors
+from harness.plan.config import Settings
 from harness.plan.describe import labels
-from harness.plan.devices import runs_here
-from harness.plan.planner import Plan, Planned, make_plan
+from harness.plan.planner import Plan, Planned
 from harness.results.text import one_line
 from harness.store.reading import Status
 from harness.store.writing import Store
+
+Launch = Callable[[list[str], Settings], None]  # runs the points with these ids, and returns once they have ended
 
 
 @dataclass(frozen=True)
@@ -30,11 +24,7 @@ class Swept:
     unfinished: list[str]  # of the points that were to run, those that have no new result
 
 
-def run_sweep(
-    context: HydraContext, task: TaskFunction, main: DictConfig, arguments: list[str], max_jobs: int
-) -> Swept:
-    require(max_jobs >= 1, f"hydra.sweeper.max_jobs must be at least 1, not {max_jobs}")
-    plan = make_plan(context.config_loader, main, arguments)
+def run_sweep(plan: Plan, launch: Launch) -> Swept:
     store = Store(Path(plan.settings.output).expanduser().resolve())
     settings = replace(plan.settings, output=str(store.root))
     states = {planned.point.id: store.point(planned.point.id).state() for planned in plan.points}
@@ -45,19 +35,10 @@ def run_sweep(
     print(_headline(plan, states, len(pending)), file=sys.stdout if settings.dry_run else sys.stderr)
     if settings.dry_run or not pending:
         return Swept(plan, store, [])
-    for key in JOB_SETTINGS:
-        main[key] = getattr(settings, key)
-    with one_line_errors():
-        launcher = Plugins.instance().instantiate_launcher(context, task, main)
     for planned in pending:
         store.prepare(plan.record(planned), settings.force)
     point_ids = [planned.point.id for planned in pending]
-    jobs = make_jobs(point_ids, main, max_jobs)
-    if runs_here(main.hydra.launcher):
-        for returned in launcher.launch(jobs, initial_job_idx=0):
-            _ = returned.return_value  # raises what the job raised
-    else:
-        launch_elsewhere(launcher, jobs, Queue(store, point_ids, settings.force), main.hydra.sweep.dir)
+    launch(point_ids, settings)
     return Swept(plan, store, [point_id for point_id in point_ids if not _has_result(store, point_id, settings.force)])
 
 

@@ -1,15 +1,14 @@
 """From overrides and sweep files to validated points. Imports no torch."""
 
-from harness.core.point import Point
-from harness.plan.config import create_hydra
-from harness.plan.planner import make_plan
-from harness.plan.request import compose_main
+from importlib import import_module
+from typing import Any
 
-__all__ = ["plan_points"]
+# The documented name of a function that needs Hydra, and so lives in its adapter.
+_HOMES = {"plan_points": "harness.commands.hydra.source"}
+__all__ = list(_HOMES)
 
 
-def plan_points(overrides: list[str]) -> list[Point]:
-    """The points that `harness -m OVERRIDES` would run, baselines included."""
-    loader = create_hydra().config_loader
-    plan = make_plan(loader, compose_main(loader, "config", overrides), overrides)
-    return [planned.point for planned in plan.points]
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'harness.plan' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,12 +1,10 @@
-"""From a row to its whole config. Hydra composes once for each choice of groups, as it is slow."""
+"""From a point's keys to its whole config. The files are composed once for each choice of groups, as that is slow."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from hydra.core.config_loader import ConfigLoader
-from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 
 from harness.core import registry
 from harness.core.backend_config import BACKENDS, BackendConfig
@@ -14,11 +12,9 @@ from harness.core.errors import require, require_choice, unknown
 from harness.core.models import ModelConfig
 from harness.plan import keys
 from harness.plan.config import TOP_LEVEL, alias_links, aliases, defaults, one_line_errors, plain
-from harness.plan.grid import Row
-from harness.plan.overrides import spell
-from harness.plan.request import config_groups, require_option
+from harness.plan.grid import Assignment
+from harness.plan.source import Config, ConfigSource
 
-Config = dict[str, Any]
 _SHIPPED_METHOD = "expert_cache"  # the default in conf/config.yaml, which holds only for our own engine
 
 
@@ -41,60 +37,44 @@ class Base:
 class Composed:
     config: Config  # resolved, but not yet typed
     base: Base
-    applied: list[str]  # the row's keys that this point's methods and data set have, without the groups
+    applied: list[str]  # the given keys that this point's methods and data set have, without the groups
 
 
 class Composer:
-    def __init__(self, loader: ConfigLoader, main: DictConfig, note: Callable[[str], None]) -> None:
-        self._loader, self._main, self._note = loader, main, note
-        self._groups = config_groups(loader)
+    def __init__(self, source: ConfigSource, note: Callable[[str], None]) -> None:
+        self._source, self._note = source, note
+        self._groups = source.groups
         self._bases: dict[str, Base] = {}
 
-    def compose(self, row: Row) -> Composed:
-        base = self._base({key: row[key] for key in self._groups if key in row})
+    def compose(self, given: Assignment) -> Composed:
+        base = self._base({key: given[key] for key in self._groups if key in given})
         config = {key: dict(value) if isinstance(value, dict) else value for key, value in base.config.items()}
-        if row.get("model.id", base.preset_id) != base.preset_id and "model" not in row:
+        if given.get("model.id", base.preset_id) != base.preset_id and "model" not in given:
             config["model"] |= {key: value for key, value in defaults(ModelConfig).items() if key in base.preset_config}
         if config["backend"]["name"] != BackendConfig.name and config["method"] == _SHIPPED_METHOD:
             config["method"] = keys.BASELINE
-        applied = [key for key in row if key not in self._groups]
+        applied = [key for key in given if key not in self._groups]
         for group, owners in (("dataset", registry.datasets()), ("backend", BACKENDS)):
             own_keys = defaults(owners[config[group]["name"]])
             applied = [key for key in applied if not key.startswith(f"{group}.") or key.split(".")[1] in own_keys]
         for key in applied:
-            _assign(config, key.split("."), row[key])
-        if base.interpolates or "${" in str(row):
+            _assign(config, key.split("."), given[key])
+        if base.interpolates or "${" in str(given):
             config = self._resolved(config)
         self._note_borrowed_preset(config["model"], base)
         unselected = registry.methods().keys() - set(keys.method_names(config["method"]))
         return Composed(config, base, [key for key in applied if key.split(".")[0] not in unselected])
 
-    def _base(self, chosen: Row) -> Base:
+    def _base(self, chosen: Assignment) -> Base:
         name = repr(chosen)
         if name not in self._bases:
             with one_line_errors():
                 self._bases[name] = self._load(chosen)
         return self._bases[name]
 
-    def _load(self, chosen: Row) -> Base:
-        main = self._main.hydra
-        added = [line.lstrip("+").split("=")[0] for line in main.overrides.task if line.startswith("+")]
-        choices = []
-        for group, option in chosen.items():
-            require_option(self._loader, group, option)
-            listed = group in main.runtime.choices and group not in added
-            choices.append(f"{'' if listed else '+'}{group}={spell(option)}")
-        composed = self._main
-        if choices != list(main.overrides.task):
-            composed = self._loader.load_configuration(
-                main.job.config_name, [*main.overrides.hydra, *choices], RunMode.RUN
-            )
-        own_grid = (
-            composed.hydra.sweeper.get("params") != main.sweeper.get("params") or composed.sweep != self._main.sweep
-        )
-        require(not own_grid, f"{' '.join(choices)} declares a grid, which Hydra drops when it sweeps: use sweep=A,B")
-        config = plain(composed)
-        del config["hydra"]
+    def _load(self, chosen: Assignment) -> Base:
+        choice = self._source.choose(chosen)
+        config = choice.config
         for name, method in registry.methods().items():  # a plugin may have been loaded since Hydra composed
             config[name] = defaults(method) | config.get(name, {})
         _fold_aliases(config)
@@ -106,16 +86,15 @@ class Composer:
         config["dataset"] = defaults(registry.datasets()[config["dataset"]["name"]]) | config["dataset"]
         require_choice("backend", config["backend"]["name"], BACKENDS)
         config["backend"] = defaults(BACKENDS[config["backend"]["name"]]) | config["backend"]
-        preset = str(composed.hydra.runtime.choices.model)
-        return Base(config, choices, preset, read_preset(self._loader, preset), "${" in str(config))
+        return Base(config, choice.overrides, choice.preset, self._source.preset(choice.preset), "${" in str(config))
 
     def _resolved(self, config: Config) -> Config:
-        """All rows share the resolvers' cache, so that ${now:...} is one moment."""
+        """All points share the resolvers' cache, so that ${now:...} is one moment."""
         with one_line_errors():
             node = OmegaConf.create(config | alias_links())
-            OmegaConf.copy_cache(self._main, node)
+            OmegaConf.copy_cache(self._source.main, node)
             resolved = plain(node, resolve=True)
-        OmegaConf.copy_cache(node, self._main)
+        OmegaConf.copy_cache(node, self._source.main)
         return resolved
 
     def _note_borrowed_preset(self, model: Config, base: Base) -> None:
@@ -123,10 +102,6 @@ class Composer:
             kept = [key for key, value in base.preset_config.items() if key != "id" and model.get(key) == value]
             if kept:
                 self._note(f"{model['id']} takes {', '.join(kept)} from the preset {base.preset}")
-
-
-def read_preset(loader: Any, name: str) -> Config:
-    return plain(loader.repository.load_config(f"model/{name}").config)
 
 
 def _assign(config: Config, path: list[str], value: Any) -> None:

@@ -1,4 +1,4 @@
-"""The config's keys and types, drawn from the dataclasses that own them, and the Hydra instance that composes them."""
+"""The config's keys and types, drawn from the dataclasses that own them."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -6,27 +6,17 @@ from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field, fields
 from functools import cache
-from pathlib import Path
 from typing import Any, TypeVar
 
-from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.hydra import Hydra
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_store import ConfigStore
-from hydra.errors import HydraException
 from omegaconf import DictConfig, MissingMandatoryValue, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from harness.core import registry
-from harness.core.backend_config import BACKENDS
 from harness.core.errors import UserError, require, unknown
 from harness.core.models import ModelConfig
-from harness.core.paths import shipped
 from harness.core.workload import Slo, Workload
 
-USER_PROVIDER = "command-line"
 Section = TypeVar("Section")
 
 
@@ -54,20 +44,8 @@ class Selection:
 TOP_LEVEL = (Selection, Workload, Settings)
 
 
-def create_hydra(config_dir: str | None = None, config_path: str | None = None) -> Hydra:
-    """Unlike `hydra.main`, it leaves logging and Hydra's global instance alone, and puts the user's folder first."""
-    version.setbase("1.3")
-    search_path = create_config_search_path(str(Path(config_path or shipped("conf")).expanduser().resolve()))
-    if config_dir is not None:
-        folder = Path(config_dir).expanduser().resolve()
-        require(folder.is_dir(), f"--config-dir {config_dir} is not a folder")
-        search_path.prepend(USER_PROVIDER, f"file://{folder}", anchor="main")
-    store_defaults()
-    return Hydra("harness", ConfigLoaderImpl(search_path))
-
-
-def store_defaults() -> None:
-    """Offers Hydra what is registered now, as plain data: a cluster node unpickles it before it loads any plugin."""
+def root_defaults() -> dict[str, Any]:
+    """Every key's default, for the methods that are registered now."""
     root: dict[str, Any] = {"model": defaults(ModelConfig), "dataset": {}, "backend": {"name": "harness"}}
     root["slo"] = defaults(Slo)
     for section in TOP_LEVEL:
@@ -77,12 +55,7 @@ def store_defaults() -> None:
         free = name not in root and name not in ("none", "hydra") and name.isidentifier()
         require(free, f"a method cannot be named '{name}': use letters, digits and _, and no name of another key")
         root[name] = defaults(method)
-    store = ConfigStore.instance()
-    store.store("harness_defaults", root, provider="harness")
-    for name, dataset in registry.datasets().items():
-        store.store(name, {"name": name, **defaults(dataset)}, group="dataset", provider="harness")
-    for name, backend in BACKENDS.items():
-        store.store(name, {"name": name, **defaults(backend)}, group="backend", provider="harness")
+    return root
 
 
 def aliases() -> dict[str, str]:
@@ -125,11 +98,11 @@ def build_top_level(section: type[Section], config: Mapping[str, Any]) -> Sectio
 
 
 @contextmanager
-def one_line_errors(where: str = "") -> Iterator[None]:
-    """Turns what Hydra, OmegaConf and the YAML parser say about bad input into a UserError."""
+def one_line_errors(where: str = "", *others: type[Exception]) -> Iterator[None]:
+    """Turns what OmegaConf, the YAML parser and `others` say about bad input into a UserError."""
     try:
         yield
-    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+    except (OmegaConfBaseException, YAMLError, *others) as error:
         text = str(error) or str(error.__cause__)
         for detail in ("\n\n", "\nSee http", "\n    full_key"):
             text = text.split(detail)[0]

@@ -15,10 +15,11 @@ from harness.core.point import Point
 from harness.core.workload import METHOD_KEYS
 from harness.plan import keys
 from harness.plan.backends import backend_columns, keys_in_force
-from harness.plan.compose import Base, Composed, Config
+from harness.plan.compose import Base, Composed
 from harness.plan.config import aliases, defaults
-from harness.plan.overrides import spell
 from harness.plan.points import stand_in_labels
+from harness.plan.source import Config
+from harness.plan.spelling import spell
 
 Columns = dict[str, Any]
 _UNLABELLED = ("method", "model_id", "model_revision", "timing", "lossless")

@@ -9,8 +9,8 @@ from typing import Any
 from harness.core.errors import require
 
 MOST_POINTS = 100_000
-Row = dict[str, Any]
-Axis = list[Row]  # its rows all have the same keys: one key, or several that are zipped
+Assignment = dict[str, Any]  # a row of a grid: some keys, each with one value
+Axis = list[Assignment]  # its rows all have the same keys: one key, or several that are zipped
 Exclusion = dict[str, list[Any]]
 
 # Other keys depend on these, so the command line selects among their values where a file has them.
@@ -41,7 +41,7 @@ class Product:
         """Where both have a key, the inner one's values win."""
         return Product(self.without(inner.keys).axes + inner.axes, self.exclusions + inner.exclusions)
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[Assignment]:
         for parts in itertools.product(*self.axes):
             row = {key: value for part in parts for key, value in part.items()}
             if not any(_matches(row, exclusion) for exclusion in self.exclusions):
@@ -81,14 +81,14 @@ def override(grid: Grid, key: str, values: list[Any]) -> Grid:
     return result
 
 
-def expand(grid: Grid) -> list[Row]:
+def expand(grid: Grid) -> list[Assignment]:
     require_within_limit(sum(product.size for product in grid))
     rows = [row for product in grid for row in product.rows()]
     require(rows, "no point is left: the sweep file excludes all that the command line selects")
     return rows
 
 
-def _matches(row: Row, exclusion: Exclusion) -> bool:
+def _matches(row: Assignment, exclusion: Exclusion) -> bool:
     return all(key in row and row[key] in values for key, values in exclusion.items())
 
 

@@ -4,20 +4,18 @@ import sys
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from hydra.core.config_loader import ConfigLoader
-from omegaconf import DictConfig
-
 from harness.core.errors import UserError, require
 from harness.core.point import Point
 from harness.core.records import PointRecord
 from harness.plan import describe, keys
 from harness.plan.backends import WrongBackend
 from harness.plan.compose import Composed, Composer
-from harness.plan.config import USER_PROVIDER, Selection, Settings, build_top_level
+from harness.plan.config import Selection, Settings, build_top_level
 from harness.plan.devices import Site, gpu_groups, worker_gpus
+from harness.plan.expansion import Expansion, expand_sweep
 from harness.plan.grid import require_within_limit
 from harness.plan.points import Resolver, WrongModel, point_config
-from harness.plan.request import Request, read_request
+from harness.plan.source import ConfigSource
 
 _GROUPS = ("dataset", "backend")  # which dotted keys they have depends on the option that is chosen
 
@@ -45,16 +43,16 @@ class Plan:
         return PointRecord(point.id, point.baseline_id or None, planned.columns, config, command)
 
 
-def make_plan(loader: ConfigLoader, main: DictConfig, arguments: list[str]) -> Plan:
+def make_plan(source: ConfigSource) -> Plan:
     note = cache(lambda text: print(f"note: {text}", file=sys.stderr))
-    request = read_request(loader, main, arguments)
-    composer = Composer(loader, main, note)
-    rows = [composer.compose(row) for row in request.rows]
-    require_keys_apply(request, rows)
-    settings = _settings(rows)
-    site = Site.of(main.hydra.launcher, settings.devices, settings.dry_run)
+    expansion = expand_sweep(source)
+    composer = Composer(source, note)
+    configs = [composer.compose(assignment) for assignment in expansion.assignments]
+    require_keys_apply(expansion, configs)
+    settings = _settings(configs)
+    site = Site.of(source.launcher, settings.devices, settings.dry_run)
     resolver = Resolver(site, (lambda reason: note(f"not checked: {reason}")) if settings.dry_run else None)
-    points, skipped = _resolve(rows, resolver)
+    points, skipped = _resolve(configs, resolver)
     for reason in skipped:
         note(reason)
     require_within_limit(len(points))
@@ -62,62 +60,65 @@ def make_plan(loader: ConfigLoader, main: DictConfig, arguments: list[str]) -> P
     require(on_gpu or settings.devices is None, "devices names GPUs, but no point runs on one")
     if on_gpu and not site.elsewhere:
         worker_gpus(settings.devices)
-    return Plan(points, settings, _flags(loader, main))
+    return Plan(points, settings, source.flags)
 
 
-def _resolve(rows: list[Composed], resolver: Resolver) -> tuple[list[Planned], list[str]]:
+def _resolve(configs: list[Composed], resolver: Resolver) -> tuple[list[Planned], list[str]]:
     """The points, and why others are left out: a method is skipped on a model only if it suits another of the grid."""
     points: dict[str, Planned] = {}
     suited: set[str] = set()
     unsuited: list[tuple[Composed, WrongModel]] = []
     lacking: list[tuple[Composed, WrongBackend]] = []
-    for row in rows:
+    for composed in configs:
         point = None
         try:
-            point = resolver.point(row.config)
-            suited.add(_method_settings(row))
+            point = resolver.point(composed.config)
+            suited.add(_method_settings(composed))
         except WrongModel as error:
-            unsuited.append((row, error))
+            unsuited.append((composed, error))
         except WrongBackend as error:
-            lacking.append((row, error))
+            lacking.append((composed, error))
             continue
         needs_baseline = point is None or (point.baseline_id and point.baseline_id not in points)
-        if needs_baseline and build_top_level(Selection, row.config).baseline:
-            baseline = resolver.baseline(row.config)
-            points.setdefault(baseline.id, Planned(baseline, row))
+        if needs_baseline and build_top_level(Selection, composed.config).baseline:
+            baseline = resolver.baseline(composed.config)
+            points.setdefault(baseline.id, Planned(baseline, composed))
         if point is not None:
-            points.setdefault(point.id, Planned(point, row))
-    for row, problem in unsuited:
-        if _method_settings(row) not in suited:
-            raise UserError(f"{row.config['model']['id']}: {problem}")
-    for row, lack in lacking:
-        if _method_settings(row) not in suited:
+            points.setdefault(point.id, Planned(point, composed))
+    for composed, problem in unsuited:
+        if _method_settings(composed) not in suited:
+            raise UserError(f"{composed.config['model']['id']}: {problem}")
+    for composed, lack in lacking:
+        if _method_settings(composed) not in suited:
             raise lack
-    skipped = [f"{row.config['method']} is skipped on {row.config['model']['id']}: {why}" for row, why in unsuited]
+    skipped = [
+        f"{composed.config['method']} is skipped on {composed.config['model']['id']}: {why}"
+        for composed, why in unsuited
+    ]
     return list(points.values()), skipped + [f"skipped: {why}" for _, why in lacking]
 
 
-def _method_settings(row: Composed) -> str:
-    return repr({key: value for key, value in row.config.items() if key not in ("model", "backend")})
+def _method_settings(composed: Composed) -> str:
+    return repr({key: value for key, value in composed.config.items() if key not in ("model", "backend")})
 
 
-def require_keys_apply(request: Request, rows: list[Composed]) -> None:
+def require_keys_apply(expansion: Expansion, configs: list[Composed]) -> None:
     """A file's keys may lose their owner when the command line narrows it; the command line's may not."""
-    applied = {key for row in rows for key in row.applied}
-    for key in dict.fromkeys(key for row in request.rows for key in row):
+    applied = {key for composed in configs for key in composed.applied}
+    for key in dict.fromkeys(key for assignment in expansion.assignments for key in assignment):
         owner = key.split(".")[0]
-        narrowed = key not in request.typed and (owner if owner in _GROUPS else "method") in request.typed
+        narrowed = key not in expansion.typed and (owner if owner in _GROUPS else "method") in expansion.typed
         if "." in key and key not in applied and not narrowed:
             if owner in _GROUPS:
-                names = " or ".join(dict.fromkeys(row.config[owner]["name"] for row in rows))
+                names = " or ".join(dict.fromkeys(composed.config[owner]["name"] for composed in configs))
                 raise UserError(f"{key} is not a key of {owner}={names}: see `harness list`")
             raise UserError(f"{key} is given, but no point selects {owner}: add method={owner}")
 
 
-def _settings(rows: list[Composed]) -> Settings:
-    first = rows[0].config
+def _settings(configs: list[Composed]) -> Settings:
+    first = configs[0].config
     for key in keys.SETTINGS:
-        same = all(row.config[key] == first[key] for row in rows)
+        same = all(composed.config[key] == first[key] for composed in configs)
         require(same, f"{key} holds for the whole sweep, so it cannot vary; a list is written {key}=[a,b]")
     settings = build_top_level(Settings, first)
     require(settings.timeout is None or settings.timeout > 0, f"timeout must be above 0, not {settings.timeout}")
@@ -125,9 +126,3 @@ def _settings(rows: list[Composed]) -> Settings:
     require(settings.output, "output must name a folder")
     gpu_groups(settings.devices)
     return settings
-
-
-def _flags(loader: ConfigLoader, main: DictConfig) -> list[str]:
-    flags = [f"--config-dir={source.path}" for source in loader.get_sources() if source.provider == USER_PROVIDER]
-    name = main.hydra.job.config_name
-    return flags if name == "config" else [*flags, f"--config-name={name}"]

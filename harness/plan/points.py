@@ -27,11 +27,11 @@ from harness.core.point import Point
 from harness.core.workload import Slo, Workload
 from harness.data.hub import DatasetUnreachable
 from harness.plan import backends, keys
-from harness.plan.compose import Config
 from harness.plan.config import build, build_top_level
 from harness.plan.devices import Site
 from harness.plan.load import check_slo, resolve_load
 from harness.plan.plugins import code_digests, dataset_classes, plugins_for
+from harness.plan.source import Config
 
 # Raise it when the same config comes to mean other numbers, so that no stored result is reused.
 IDENTITY_VERSION = 2

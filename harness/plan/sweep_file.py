@@ -5,41 +5,40 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hydra.core.config_loader import ConfigLoader
 from omegaconf import DictConfig, OmegaConf
 
 from harness.core import registry
 from harness.core.errors import UserError, require, require_choice
 from harness.core.paths import shipped
-from harness.plan import keys, overrides
-from harness.plan.config import USER_PROVIDER, Settings, build, one_line_errors, plain
+from harness.plan import keys
+from harness.plan.config import Settings, build, one_line_errors, plain
 from harness.plan.grid import Axis, Exclusion, Grid, Product, axis_of, require_within_limit
+from harness.plan.source import ConfigSource
 
 FORMAT = 1
 _SUFFIXES = (".yaml", ".yml")
 _SWEEP_FUNCTION = re.compile(r"(range|choice|glob|sort|shuffle|interval)\(.*\)")
 
 
-def sweep_files(loader: ConfigLoader) -> dict[str, Path]:
+def sweep_files(source: ConfigSource) -> dict[str, Path]:
     """By name. A file under --config-dir wins over one in ./sweeps, and that over a shipped one."""
-    own = [Path(source.path) for source in loader.get_sources() if source.provider == USER_PROVIDER]
     folders = [
         shipped("sweeps"),
         Path("sweeps"),
-        *(folder / inner for folder in own for inner in ("", "sweep", "sweeps")),
+        *(folder / inner for folder in source.user_folders for inner in ("", "sweep", "sweeps")),
     ]
     return {path.stem: path for folder in folders for path in sorted(folder.glob("*")) if path.suffix in _SUFFIXES}
 
 
-def read_sweep(name: str, size: str | None, loader: ConfigLoader, groups: list[str]) -> Grid:
+def read_sweep(name: str, size: str | None, source: ConfigSource) -> Grid:
     path = Path(name).expanduser()
     if path.suffix not in _SUFFIXES and "/" not in name:
-        files = sweep_files(loader)
+        files = sweep_files(source)
         require_choice("sweep", name, files)
         path = files[name]
     content = load(path)
     try:
-        return _Reader(loader, groups).file(content, size)
+        return _Reader(source).file(content, size)
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
 
@@ -57,8 +56,7 @@ def load(path: Path) -> dict[str, Any]:
 
 @dataclass
 class _Reader:
-    loader: ConfigLoader
-    groups: list[str]
+    source: ConfigSource
 
     def file(self, content: dict[str, Any], size: str | None) -> Grid:
         version = content.pop("format", FORMAT)
@@ -105,14 +103,14 @@ class _Reader:
                     not str(dotted).startswith("hydra"), f"{dotted} belongs on the command line, not in a sweep file"
                 )
                 require(dotted not in ("sweep", "size", "sizes"), f"{dotted} is not allowed in {what}")
-                key = keys.canonical(str(dotted).lstrip("+"), self.groups)
+                key = keys.canonical(str(dotted).lstrip("+"), self.source.groups)
                 require(key not in columns, f"{key} is set twice in {what}")
                 columns[key] = keys.normalised(key, self.values(key, item))
         return columns
 
     def values(self, key: str, value: Any) -> list[Any]:
         if isinstance(value, str) and _SWEEP_FUNCTION.fullmatch(value):
-            return overrides.values_of(overrides.parse([f"{key}={value}"], self.loader)[0])
+            return self.source.sweep_values(key, value)
         if key in keys.SETTINGS or not isinstance(value, list):
             return [value]
         several = value and all(item is None or isinstance(item, list) for item in value)

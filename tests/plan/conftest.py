@@ -4,12 +4,10 @@ from pathlib import Path
 import pytest
 from hydra.core.config_store import ConfigStore
 
-from harness.commands.hydra.application import parse_flags
+from harness.commands.hydra.application import open_source, parse_flags
 from harness.core import registry
 from harness.core.errors import UserError
-from harness.plan.config import create_hydra
 from harness.plan.planner import make_plan
-from harness.plan.request import compose_main
 
 
 class Desk:
@@ -34,8 +32,7 @@ class Desk:
 
     def plan(self, *arguments):
         _, flags = parse_flags([*self.flags, *arguments])
-        loader = create_hydra(flags.config_dir).config_loader
-        return make_plan(loader, compose_main(loader, flags.config_name, flags.overrides), flags.overrides)
+        return make_plan(open_source(flags))
 
     def ids(self, *arguments):
         return [planned.point.id for planned in self.plan(*arguments).points]

@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import settings as budget
 from hypothesis import strategies as st
 
-from harness.plan import overrides
-from harness.plan.config import create_hydra
+from harness.commands.hydra import grammar
+from harness.commands.hydra.source import HydraSource
+from harness.plan.expansion import expand_sweep
 from harness.plan.grid import Product, axis_of, expand, override
-from harness.plan.request import compose_main, read_request
+from harness.plan.spelling import spell
 
 STORED = Path(__file__).resolve().parents[1] / "fixtures" / "plan" / "sweep.yaml"
 COLUMNS = "method dataset.task max_new_tokens rate offload.slots"
@@ -36,10 +37,9 @@ def test_a_stored_file_with_products_zips_unions_and_exclusions(rows):
 def test_the_manuals_example(desk):
     page = (Path(__file__).resolve().parents[2] / "docs" / "sweeps.md").read_text()
     desk.write("example.yaml", page.split("```yaml")[1].split("```")[0])
-    loader = create_hydra().config_loader
     for narrowing, count in (([], 8), (["method=snapkv", "dataset.task=qasper"], 2)):
         arguments = ["sweep=example.yaml", *narrowing]
-        assert len(read_request(loader, compose_main(loader, "config", arguments), arguments).rows) == count
+        assert len(expand_sweep(HydraSource(arguments)).assignments) == count
 
 
 def test_sizes(desk):
@@ -144,8 +144,8 @@ def test_a_bad_file_gets_one_line(desk, text, message):
 @budget(max_examples=40)
 @given(st.integers(-20, 20), st.integers(-20, 20), st.integers(-9, 9).filter(bool), st.sampled_from([10, 100]))
 def test_a_range_has_the_values_that_exact_arithmetic_gives(start, stop, step, scale):
-    (parsed,) = overrides.parse([f"x=range({start / scale},{stop / scale},{step / scale})"])
-    assert overrides.values_of(parsed) == [float(Fraction(value, scale)) for value in range(start, stop, step)]
+    (parsed,) = grammar.parse([f"x=range({start / scale},{stop / scale},{step / scale})"])
+    assert grammar.values_of(parsed) == [float(Fraction(value, scale)) for value in range(start, stop, step)]
 
 
 _TEXT = st.text("ab1.e-,:'\"\\ {}[]=é/+", max_size=6) | st.sampled_from(["null", "True", "1e3", "inf"])
@@ -155,8 +155,8 @@ _VALUES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False)
 @budget(max_examples=60)
 @given(_VALUES | st.lists(_VALUES, max_size=3) | st.dictionaries(st.sampled_from("ab"), _VALUES))
 def test_a_spelt_value_is_read_back(value):
-    (parsed,) = overrides.parse([f"x={overrides.spell(value)}"])
-    assert repr(overrides.values_of(parsed)) == repr([value])
+    (parsed,) = grammar.parse([f"x={spell(value)}"])
+    assert repr(grammar.values_of(parsed)) == repr([value])
 
 
 _AXES = st.dictionaries(st.sampled_from("abc"), st.lists(st.integers(0, 3), min_size=1, max_size=3, unique=True))

@@ -3,20 +3,17 @@
 import argparse
 import sys
 
-from hydra._internal.callbacks import Callbacks
-from hydra._internal.hydra import Hydra
-from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
 
-from harness.commands.hydra.jobs import run_job
+from harness.commands.hydra.errors import hydra_errors
+from harness.commands.hydra.internals import Callbacks, get_args_parser
+from harness.commands.hydra.launcher import HydraLauncher
 from harness.commands.hydra.preview import checked_overrides
+from harness.commands.hydra.source import HydraSource
 from harness.core.errors import require
-from harness.launch.sweep import Swept
-from harness.plan import overrides
-from harness.plan.config import create_hydra, one_line_errors
-from harness.plan.request import compose_main
+from harness.launch.sweep import Swept, run_sweep
+from harness.plan.planner import make_plan
 from harness.results import summary
 
 
@@ -32,11 +29,10 @@ def parse_flags(argv: list[str]) -> tuple[argparse.ArgumentParser, argparse.Name
 
 def main(argv: list[str]) -> int:
     parser, flags = parse_flags(argv)
-    hydra = create_hydra(flags.config_dir, flags.config_path)
     if flags.help or flags.hydra_help or flags.cfg or flags.info or flags.shell_completion:
-        _show(hydra, parser, flags)
+        _show(parser, flags)
         return 0
-    swept = sweep(hydra, flags)
+    swept = sweep(flags)
     if swept.plan.settings.dry_run:
         return 0
     print(summary(swept.store.root, [planned.point.id for planned in swept.plan.points]))
@@ -45,34 +41,41 @@ def main(argv: list[str]) -> int:
     return 1 if swept.unfinished else 0
 
 
-def sweep(hydra: Hydra, flags: argparse.Namespace) -> Swept:
-    config = compose_main(hydra.config_loader, flags.config_name, flags.overrides)
+def open_source(flags: argparse.Namespace) -> HydraSource:
+    overrides = [] if flags.shell_completion else flags.overrides  # those are for the completer
+    return HydraSource(overrides, flags.config_name, flags.config_dir, flags.config_path)
+
+
+def sweep(flags: argparse.Namespace) -> Swept:
+    source = open_source(flags)
+    config = source.main
     if not flags.multirun and config.hydra.mode is not RunMode.MULTIRUN:
-        for each in overrides.parse(flags.overrides):
+        for each in source.arguments:
             hint = "add -m to sweep, or write [a,b] for a list and \"'a,b'\" for text"
             require(not each.is_sweep_override(), f"{each.input_line} has several values: {hint}")
-    ours = config.hydra.sweeper._target_.endswith(".HarnessSweeper")
+    ours = config.hydra.runtime.choices.get("hydra/sweeper") == "harness"
     require(ours, "points need harness's own sweeper: leave hydra/sweeper alone, and have your config extend `config`")
+    max_jobs = config.hydra.sweeper.max_jobs
+    require(type(max_jobs) is int and max_jobs >= 1, f"hydra.sweeper.max_jobs must be at least 1, not {max_jobs}")
     if any(line.startswith(("hydra.run.dir=", "hydra.sweep.dir=")) for line in config.hydra.overrides.hydra):
         print("note: results go to the folder that output= names, not to Hydra's", file=sys.stderr)
     if not HydraConfig.initialized():  # for ${hydra:...}; a calling Hydra program keeps its own
         HydraConfig.instance().set_config(config)
     callbacks = Callbacks(config)
-    context = HydraContext(hydra.config_loader, callbacks)
+    context = HydraContext(source.hydra.config_loader, callbacks)
     callbacks.on_multirun_start(config=config, config_name=flags.config_name)
-    with one_line_errors():
-        sweeper = Plugins.instance().instantiate_sweeper(hydra_context=context, task_function=run_job, config=config)
-    swept: Swept = sweeper.sweep(flags.overrides)
+    swept = run_sweep(make_plan(source), HydraLauncher(context, config))
     callbacks.on_multirun_end(config=config, config_name=flags.config_name)
     return swept
 
 
-def _show(hydra: Hydra, parser: argparse.ArgumentParser, flags: argparse.Namespace) -> None:
+def _show(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> None:
     """Hydra's own displays."""
-    name = flags.config_name
+    source = open_source(flags)
+    hydra, name = source.hydra, flags.config_name
     if not flags.shell_completion:
-        flags.overrides = checked_overrides(hydra.config_loader, name, flags.overrides)
-    with one_line_errors():
+        flags.overrides = checked_overrides(source)
+    with hydra_errors():
         if flags.help:
             hydra.app_help(name, parser, flags)
         elif flags.hydra_help:

@@ -8,18 +8,18 @@ from omegaconf import DictConfig, OmegaConf
 
 from harness.launch.pool import run_points
 from harness.plan.config import Settings, build, plain
-from harness.plan.overrides import spell
+from harness.plan.spelling import spell
 
 JOB_SETTINGS = ("output", "devices", "timeout", "force")
 _POINTS = "+points="
 
 
-def make_jobs(point_ids: list[str], main: DictConfig, max_jobs: int) -> list[list[str]]:
+def make_jobs(point_ids: list[str], main: DictConfig) -> list[list[str]]:
     """Neighbours stay in one job, since they share a load."""
     settings = _settings(main)
     shared = [*main.hydra.overrides.task, *(f"{key}={spell(getattr(settings, key))}" for key in JOB_SETTINGS)]
     shared.append("hydra.job.chdir=false")  # points hold paths as they were typed
-    size = math.ceil(len(point_ids) / max_jobs)
+    size = math.ceil(len(point_ids) / main.hydra.sweeper.max_jobs)
     return [[*shared, f"{_POINTS}'{' '.join(point_ids[at : at + size])}'"] for at in range(0, len(point_ids), size)]
 
 

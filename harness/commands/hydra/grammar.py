@@ -1,4 +1,4 @@
-"""Hydra's override grammar, read into plain values and written back."""
+"""Hydra's override grammar, read into plain values."""
 
 import math
 import re
@@ -8,16 +8,15 @@ from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString, RangeSweep
+from hydra.core.override_parser.types import Override, RangeSweep
 from hydra.errors import HydraException
 
+from harness.commands.hydra.errors import hydra_errors
 from harness.core.errors import require
-from harness.plan.config import one_line_errors
 from harness.plan.grid import require_within_limit
+from harness.plan.spelling import spell
 
-_BARE_TEXT = re.compile(r"[A-Za-z_/][\w./+-]*", re.ASCII)
 _ONE_TEXT = re.compile(r"""[^,\[{'"][^,]*""")
-_RESERVED_WORDS = {"true", "false", "null", "inf", "nan"}
 
 
 def parse(arguments: Iterable[str], loader: ConfigLoader | None = None) -> list[Override]:
@@ -28,7 +27,7 @@ def parse(arguments: Iterable[str], loader: ConfigLoader | None = None) -> list[
 def _parse_one(parser: OverridesParser, argument: str) -> Override:
     key, equals, text = argument.partition("=")
     require(equals or argument.startswith("~"), f"'{argument}' is not of the form key=value")
-    with one_line_errors(f"cannot read '{argument}' (text with special characters is written key=\"'text'\"): "):
+    with hydra_errors(f"cannot read '{argument}' (text with special characters is written key=\"'text'\"): "):
         try:
             return parser.parse_overrides([argument])[0]
         except HydraException:
@@ -47,19 +46,6 @@ def values_of(override: Override) -> list[Any]:
     if override.is_sweep_override():
         return list(override.sweep_iterator(Override._convert_value))
     return [value]
-
-
-def spell(value: Any, escape: bool = True) -> str:
-    """The text that Hydra reads back as `value`. Without `escape`, ${...} stays an interpolation."""
-    if isinstance(value, list):
-        return f"[{','.join(spell(item, escape) for item in value)}]"
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{spell(item, escape)}" for key, item in value.items()) + "}"
-    if not isinstance(value, str):
-        return "null" if value is None else str(value).lower()
-    if _BARE_TEXT.fullmatch(value) and value.lower() not in _RESERVED_WORDS:
-        return value
-    return QuotedString(value.replace("${", "\\${") if escape else value, Quote.single).with_quotes()
 
 
 def _range(sweep: RangeSweep, text: str | None) -> list[Any]:

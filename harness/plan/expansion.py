@@ -1,0 +1,52 @@
+"""From the command line and its sweep files to the keys, for each point, that differ from the config."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness.core import registry
+from harness.core.errors import require
+from harness.plan import keys
+from harness.plan.config import Settings, build, plain
+from harness.plan.grid import Assignment, Grid, Product, expand, override
+from harness.plan.source import ConfigSource
+from harness.plan.sweep_file import read_sweep
+
+# What a sweep file says about its own model does not hold for another.
+_DISPLACED = {"model": {"model.id", "model.revision"}, "model.id": {"model", "model.revision"}}
+
+
+@dataclass
+class Expansion:
+    assignments: list[Assignment]
+    typed: set[str] = field(default_factory=set)  # the keys that the command line gave
+
+
+def expand_sweep(source: ConfigSource) -> Expansion:
+    configured = plain(source.main)
+
+    def setting(key: str) -> list[Any]:
+        found = [values for _, values in source.overrides(key)] or [[configured.get(key)]]
+        return [getattr(build(Settings, {key: value}), key) for value in found[-1]]
+
+    registry.load_plugins(plugin for plugins in setting("plugins") for plugin in plugins)
+    names, sizes = [name for name in setting("sweep") if name], setting("size")
+    require(names or sizes == [None], "size= chooses among a sweep file's sizes: add sweep=NAME")
+    grid = [product for name in names for size in sizes for product in read_sweep(name, size, source)]
+    source.offer_registered()
+    columns = _columns(source)
+    return Expansion(expand(_narrowed(grid or [Product()], columns)), set(columns))
+
+
+def _columns(source: ConfigSource) -> dict[str, list[Any]]:
+    columns = {}
+    for name, values in source.overrides():
+        key = keys.canonical(name, source.groups)
+        columns[key] = keys.normalised(key, values)
+    return {key: values for key, values in columns.items() if key not in ("sweep", "size")}
+
+
+def _narrowed(grid: Grid, columns: dict[str, list[Any]]) -> Grid:
+    for key, values in columns.items():
+        grid = override(grid, key, values)
+    displaced = {other for key in columns for other in _DISPLACED.get(key, ())} - set(columns)
+    return [product.without(displaced) for product in grid]
