@@ -72,5 +72,10 @@ class Dataset:
         """`tokenizer` is the model's own, for data sets that are sized in tokens."""
         raise NotImplementedError
 
+    def load_after(self, offset: int, limit: int, seed: int, tokenizer: Any) -> Loaded:
+        """The `limit` samples that follow the first `offset`."""
+        loaded = self.load(offset + limit, seed, tokenizer)
+        return Loaded(loaded.samples[offset:], loaded.figures)
+
     def score(self, sample: Sample, output: str) -> Scored:
         return Scored()

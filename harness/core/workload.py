@@ -24,6 +24,7 @@ class Workload:
     """The top-level config keys that can change a point's numbers."""
 
     limit: int | None = None  # samples; the data set's own number by default
+    offset: int | None = None  # samples that are passed over before `limit` counts
     max_new_tokens: int | None = None  # each sample's own by default
     max_prompt_tokens: int | None = None  # what fits the model's context by default
     batch_size: int = 1
@@ -53,6 +54,11 @@ class Workload:
         if self.arrivals == "auto":
             return self.concurrency is not None or self.request_rate is not None
         return self.arrivals != "batches"
+
+    @property
+    def reach(self) -> int | None:
+        """How many of the data set's samples are read."""
+        return self.limit and self.limit + (self.offset or 0)
 
     def for_baseline(self) -> "Workload":
         return replace(self, **{key: getattr(Workload, key) for key in METHOD_KEYS})

@@ -40,11 +40,34 @@ class _Slot:
 
 def run_points(point_ids: list[str], settings: Settings) -> None:
     """Returns once every point has ended, here or in another sweep. A point's failure is stored, not raised."""
-    store = Store(Path(settings.output))
-    queue = Queue(store, point_ids, settings.force)
-    devices: list[str | None] = [*worker_gpus(settings.devices)] if queue.needs_gpu else [None]
-    with Progress(len(queue)) as progress:
-        Pool(store, queue, [_Slot(gpus) for gpus in devices], progress, settings.timeout).run()
+    with Workers(settings) as workers:
+        workers.run(point_ids)
+
+
+class Workers:
+    """Workers that keep their models loaded from one `run` to the next."""
+
+    def __init__(self, settings: Settings, quiet: bool = False) -> None:
+        self._settings, self._quiet = settings, quiet
+        self._slots: dict[str | None, _Slot] = {}
+
+    def __enter__(self) -> "Workers":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for slot in self._slots.values():
+            if slot.worker is not None:
+                slot.worker.stop()
+            if slot.run is not None:
+                slot.run.lock.release()
+
+    def run(self, point_ids: list[str], more_to_come: bool = False) -> None:
+        settings, store = self._settings, Store(Path(self._settings.output))
+        queue = Queue(store, point_ids, settings.force)
+        devices: list[str | None] = [*worker_gpus(settings.devices)] if queue.needs_gpu else [None]
+        slots = [self._slots.setdefault(gpus, _Slot(gpus)) for gpus in devices]
+        with Progress(len(queue), self._quiet) as progress:
+            Pool(store, queue, slots, progress, settings.timeout, more_to_come).run()
 
 
 @dataclass
@@ -54,25 +77,20 @@ class Pool:
     slots: list[_Slot]
     progress: Progress
     timeout: float | None
+    more_to_come: bool  # whether idle workers are kept once the queue is empty
 
     def run(self) -> None:
-        try:
-            while self.queue or self._busy():
-                for slot in self.slots:
-                    if slot.run is None:
-                        self._assign(slot)
-                if not self._busy() and self.queue:
-                    self.progress.waiting(len(self.queue))
-                if self.queue or self._busy():
-                    ready = wait([slot.worker.connection for slot in self._busy() if slot.worker], _TICK_S)
-                    for slot in self._busy():
-                        self._attend(slot, ready)
-                    self.progress.tick()
-        finally:
+        while self.queue or self._busy():
             for slot in self.slots:
-                self._stop_worker(slot)
-                if slot.run is not None:
-                    slot.run.lock.release()
+                if slot.run is None:
+                    self._assign(slot)
+            if not self._busy() and self.queue:
+                self.progress.waiting(len(self.queue))
+            if self.queue or self._busy():
+                ready = wait([slot.worker.connection for slot in self._busy() if slot.worker], _TICK_S)
+                for slot in self._busy():
+                    self._attend(slot, ready)
+                self.progress.tick()
 
     def _busy(self) -> list[_Slot]:
         return [slot for slot in self.slots if slot.run is not None]
@@ -89,7 +107,7 @@ class Pool:
                 return self._start(slot, slot.run)
             lock.release()
             self.progress.ended_elsewhere(task, outcome, folder.path)
-        if not self.queue:
+        if not (self.queue or self.more_to_come):
             self._stop_worker(slot)
         return None
 

@@ -28,12 +28,13 @@ class _Running:
 
 
 class Progress:
-    def __init__(self, points: int) -> None:
+    def __init__(self, points: int, quiet: bool = False) -> None:
+        self._quiet = quiet
         self._points, self._started, self._ended = points, 0, 0
         self._work = 0.0  # points' worth of records made since the start, on which the estimate rests
         self._began = time.monotonic()
         self._running: dict[str, _Running] = {}
-        self._on_terminal = sys.stderr.isatty()
+        self._on_terminal = sys.stderr.isatty() and not quiet
         self._said_waiting = False
         self._bar = self._new_bar(total=points, desc="sweep", bar_format=_SWEEP_BAR)
 
@@ -116,4 +117,5 @@ class Progress:
         )
 
     def _say(self, text: str) -> None:
-        tqdm.write(one_line(text), file=sys.stderr)
+        if not self._quiet:
+            tqdm.write(one_line(text), file=sys.stderr)

@@ -81,7 +81,7 @@ class Resolver:
         except UserError as error:
             raise WrongModel(str(error)) from error
         dataset, data_identity = self._once(
-            (config["dataset"], workload.limit, workload.seed), lambda: self._dataset(config["dataset"], workload)
+            (config["dataset"], workload.reach, workload.seed), lambda: self._dataset(config["dataset"], workload)
         )
         backends.require_server_can_load(backend, model)
         inputs = {"model": model_identity, "dataset": data_identity} | (
@@ -118,6 +118,9 @@ class Resolver:
         for key in _COUNTS:
             value = getattr(workload, key)
             require(value is None or value >= 1, f"{key} must be at least 1, not {value}")
+        workload.offset = workload.offset or None
+        require((workload.offset or 0) >= 0, f"offset must be 0 or more, not {workload.offset}")
+        require(workload.limit or not workload.offset, "offset needs a limit: say how many samples follow it")
         require(0 <= workload.seed < 2**63, f"seed must be from 0 to 2^63 - 1, not {workload.seed}")
         require(0 <= workload.temperature < math.inf, f"temperature must be 0 or more, not {workload.temperature}")
         require(0 < workload.top_p <= 1, f"top_p must be above 0 and at most 1, not {workload.top_p}")
@@ -156,7 +159,7 @@ class Resolver:
         knobs = {key: value for key, value in values.items() if key != "name"}
         dataset = build(registry.datasets()[values["name"]], knobs, "dataset.")
         dataset.validate()
-        content = self._from_hub(lambda: dataset.identity(workload.limit, workload.seed), dataset.knobs())
+        content = self._from_hub(lambda: dataset.identity(workload.reach, workload.seed), dataset.knobs())
         return dataset, digest([dataset.name, content, code_digests(dataset_classes(dataset))])
 
     def _method(self, method: Method) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from harness.core.collector import collector_paused
 from harness.core.errors import UserError, require, unknown
 from harness.results import rows as build
-from harness.results.columns import FIXED
+from harness.results.columns import BASELINE_METHOD, FIXED
 from harness.results.files import read_table
 from harness.results.measures import Row
 from harness.results.runs import Pair, Run, merged, pairs
@@ -39,6 +39,8 @@ def read(
     tables = []
     if runs := open_runs(path for path in paths if path.is_dir()):
         baselines = open_runs([Path(baseline).expanduser()]) if baseline else runs
+        if baseline:
+            _require_baselines(baseline, baselines, runs)
         tables.append(tabulate(merged(runs), baselines, samples, by))
     for path in paths:
         if not path.is_dir():
@@ -48,6 +50,13 @@ def read(
             require(not baseline, f"{path} is paired already: give its results folder to choose the baseline")
             tables.append(table)
     return tables[0] if len(tables) == 1 else _joined(tables)
+
+
+def _require_baselines(source: Source, baselines: list[Run], runs: list[Run]) -> None:
+    held = {run.point.point for run in baselines if run.setting("method") == BASELINE_METHOD}
+    require(held, f"{source} holds no baseline: to compare with a method, use --against method=NAME or point=ID")
+    fits = any(run.baseline_id in held for run in runs)
+    require(fits, f"no baseline in {source} has the model and workload of these points")
 
 
 def source_paths(sources: Sequence[Source]) -> list[Path]:

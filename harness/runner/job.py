@@ -50,8 +50,13 @@ class Job:
     @cached_property
     def samples(self) -> list[Sample]:
         workload = self.point.workload
-        loaded = self.point.dataset.load(workload.limit, workload.seed, _LazyTokenizer(self))
-        require(loaded.samples, f"dataset={self.point.dataset.name} has no samples")
+        dataset, tokenizer = self.point.dataset, _LazyTokenizer(self)
+        if workload.offset and workload.limit:
+            loaded = dataset.load_after(workload.offset, workload.limit, workload.seed, tokenizer)
+            require(loaded.samples, f"dataset={dataset.name} has no samples after offset={workload.offset}")
+        else:
+            loaded = dataset.load(workload.limit, workload.seed, tokenizer)
+            require(loaded.samples, f"dataset={dataset.name} has no samples")
         self.figures.update(loaded.figures)
         return loaded.samples
 

@@ -69,3 +69,13 @@ def test_of_several_rivals_the_user_chooses(tmp_path, capsys):
         parse([str(tmp_path), "--against", "method=rival"])
     found = compared(capsys, tmp_path, "--against", "method=rival", "--against", "rival.window=16")
     assert [float(row["speedup"]) for row in found] == pytest.approx([2, 0.5, 1])
+
+
+def test_a_method_s_point_is_refused_as_a_baseline(tmp_path):
+    write_point(tmp_path / "runs", simulate(4))
+    rival = write_point(tmp_path / "runs", simulate(4), {"method": "rival"})
+    write_point(tmp_path / "other", simulate(4), {"limit": 9})
+    with pytest.raises(UserError, match="use --against method="):
+        parse([str(tmp_path / "runs"), "--baseline", str(rival)])
+    with pytest.raises(UserError, match="has the model and workload"):
+        parse([str(tmp_path / "runs"), "--baseline", str(tmp_path / "other")])

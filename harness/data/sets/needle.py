@@ -50,11 +50,14 @@ class Needle(Rescorable):
         return shape | {"version": _VERSION, "filler": self._filler_digest()}
 
     def load(self, limit: int | None, seed: int, tokenizer: Any) -> Loaded:
-        count = limit or _DEFAULT_LIMIT
-        spread = [index / (count - 1) for index in range(count)] if count > 1 else [0.5]
-        depths = spread if self.depth is None else [self.depth] * count
+        return self.load_after(0, limit or _DEFAULT_LIMIT, seed, tokenizer)
+
+    def load_after(self, offset: int, limit: int, seed: int, tokenizer: Any) -> Loaded:
+        """Later samples have other codes and filler, and are spread over all depths again."""
+        spread = [index / (limit - 1) for index in range(limit)] if limit > 1 else [0.5]
+        depths = enumerate(spread if self.depth is None else [self.depth] * limit, offset)
         own_words = self._own_filler().split()
-        return Loaded([self._sample(index, depth, seed, own_words, tokenizer) for index, depth in enumerate(depths)])
+        return Loaded([self._sample(index, depth, seed, own_words, tokenizer) for index, depth in depths])
 
     def _own_filler(self) -> str:
         return " ".join(row.text("text") for row in read_rows(self.path, ["text"])) if self.path else ""
