@@ -36,11 +36,15 @@ POINT_MEASURES = (
     *("empty_rate", "truncated_rate", "cut_off_rate"),
     *(column for name in (*_HEADLINES, "latency_ms") for column in bounds(name)),
     *(f"{name}_p{percentile}" for name in ("ttft_ms", "tpot_ms") for percentile in PERCENTILES),
+    *_with_bounds("requests_per_s", "goodput_per_s", "queue_ms"),
+    *("slo_rate", "saturated", "dispatch_lag_ms_p99"),
+    *(f"{name}_p{percentile}" for name in ("itl_ms", "latency_ms", "queue_ms") for percentile in PERCENTILES),
 )
 SAMPLE_MEASURES = (
     *("timing", "lossless", "point_status", "sample_id", "repeat", "category", *_HEADLINES),
     *("batch_ms", "prepare_ms", "kv_bytes", "kv_peak_bytes", "peak_memory_bytes", "prompt_tokens", "new_tokens"),
     *("truncated", "active", "match", "first_divergence", "finish_reason", "output_text", "output_ids"),
+    *("arrival_ms", "queue_ms", "dispatch_lag_ms"),
 )
 POINT_NOTES = ("baseline", "hardware", "error", "warnings", "command", "format")
 SAMPLE_NOTES = ("baseline", "error", "format")
@@ -53,7 +57,7 @@ TEXT = frozenset(
         *("baseline", "hardware", "error", "warnings", "command"),
     )
 )
-FLAGS = frozenset(("lossless", "truncated", "active", "match"))
+FLAGS = frozenset(("lossless", "truncated", "active", "match", "saturated"))
 COUNTS = frozenset(
     (
         *("n", "n_failed", "repeat", "format", "first_divergence"),
@@ -82,6 +86,11 @@ _CAPTIONS = {
     "tpot_ms": "Time per output token (ms)",
     "latency_ms": "Request latency (ms)",
     "tokens_per_s": "Throughput (tokens/s)",
+    "requests_per_s": "Requests a second",
+    "goodput_per_s": "Goodput (requests/s)",
+    "slo_rate": "Requests within the limits",
+    "queue_ms": "Queueing (ms)",
+    "request_rate": "Request rate (1/s)",
     "kv_bytes": "KV cache (bytes)",
     "kv_peak_bytes": "Peak KV cache (bytes)",
     "speedup": "Latency speed-up (×)",
@@ -110,5 +119,5 @@ def caption(column: str) -> str:
         return _CAPTIONS[column]
     suffix = next((suffix for suffix in _UNITS if column.endswith(suffix)), "")
     words = column.removesuffix(suffix).replace("_", " ").replace(".", " ")
-    words = " ".join(word.upper() if word in ("kv", "ttft", "tpot") else word for word in words.split())
+    words = " ".join(word.upper() if word in ("kv", "ttft", "tpot", "itl", "slo") else word for word in words.split())
     return words[:1].upper() + words[1:] + (f" ({_UNITS[suffix]})" if suffix else "")

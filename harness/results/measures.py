@@ -25,6 +25,11 @@ def average(values: np.ndarray) -> float | None:
     return float(present.mean()) if len(present) else None
 
 
+def percentiles(name: str, values: np.ndarray) -> Row:
+    present = values[np.isfinite(values)]
+    return {f"{name}_p{rank}": float(np.percentile(present, rank)) for rank in PERCENTILES} if len(present) else {}
+
+
 def metric_column(name: str, settings: Row) -> str:
     """A method's metric keeps its name unless another column has it."""
     taken = name in settings or (name in FIXED and name not in STANDARD_METRICS)
@@ -40,11 +45,9 @@ def _times(samples: Samples) -> Row:
     row |= spread("tokens_per_s", bootstrap.ratio(samples["new_tokens"], samples["batch_ms"] / 1000, samples.batches))
     for name in ("ttft_ms", "tpot_ms"):
         row |= spread(name, bootstrap.mean(samples[name], samples.batches))
-        times = samples.raw(name)[np.isfinite(samples.raw(name))]
-        if len(times):
-            quantiles = np.percentile(times, PERCENTILES).tolist()
-            row |= {f"{name}_p{percentile}": time for percentile, time in zip(PERCENTILES, quantiles, strict=True)}
-    return row
+        row |= percentiles(name, samples.raw(name))
+    decoding = np.where(samples.raw("new_tokens") > 1, samples.raw("tpot_ms") * (samples.raw("new_tokens") - 1), 0)
+    return row | percentiles("latency_ms", samples.raw("ttft_ms") + decoding)
 
 
 def _outputs(samples: Samples) -> Row:

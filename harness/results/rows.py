@@ -12,6 +12,7 @@ import orjson
 from harness.core.records import SampleRecord
 from harness.results import pairing
 from harness.results.columns import FIRST_SETTINGS, FIXED, SAMPLE_MEASURES, SPEEDUPS, TABLE_FORMAT
+from harness.results.load import load_metrics, saturation
 from harness.results.measures import Row, measures, metric_column
 from harness.results.runs import Pair, Run
 from harness.results.samples import Record, Samples, by_name, is_ok
@@ -49,7 +50,8 @@ def point_rows(pair: Pair, by: str | None = None) -> Iterator[Row]:
         }
         # A mean over some of the samples would pass for a mean over all of them.
         if run.status == "ok":
-            row |= measures(samples, settings(run))
+            row |= measures(samples, settings(run)) | load_metrics(samples, records, settings(run))
+            row |= saturation(pair.records, settings(run))
             row |= _own_baseline(row, samples) if pair.baseline is run else _comparison(pair, samples)
             if beside := pairing.interleaved_baseline(samples):
                 row |= pairing.compare_times(samples, beside) | {"pairing": "interleaved"}

@@ -8,6 +8,7 @@ from typing import Any
 
 from harness.core.records import Environment, Outcome, PointRecord
 from harness.results.columns import BASELINE_METHOD
+from harness.results.load import arrival_blocks
 from harness.results.samples import Record, Samples, batch_numbers
 from harness.store.reading import EXPECTED_RECORDS, Damaged, PointFolder
 
@@ -61,6 +62,8 @@ class Run:
         return records
 
     def samples(self, records: list[Record]) -> Samples:
+        if self.setting("arrivals"):
+            return Samples(records, arrival_blocks(records))
         return Samples(records, batch_numbers(records, self.setting("batch_size") or 1))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
+from harness.results.load_warnings import load_warnings
 from harness.results.measures import Row
 from harness.results.runs import Pair, Run
 from harness.results.samples import Samples
@@ -25,6 +26,7 @@ def warnings(row: Row, pair: Pair, samples: Samples) -> Iterator[str]:
         yield "some samples are recorded twice"
     if row["active_rate"] == 0:
         yield "the method never acted"
+    yield from load_warnings(row, samples.records)
     if pair.baseline and pair.baseline.status != "ok":
         yield f"its baseline is {pair.baseline.status}"
     elif pair.baseline and pair.baseline.hardware != pair.run.hardware and not row.get("pairing"):
