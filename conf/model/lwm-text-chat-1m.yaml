@@ -1,8 +1,8 @@
 id: LargeWorldModel/LWM-Text-Chat-1M
 chat_template: |-
   {%- set has_system = messages[0].role == 'system' -%}
-  {{- bos_token + (messages[0].content if has_system else "You are a helpful assistant.") + ' ' -}}
+  {{- bos_token + ' ' + (messages[0].content if has_system else "You are a helpful assistant.") + ' ' -}}
   {%- for message in messages[has_system | int:] -%}
-    {{- 'USER: ' + message.content + ' ' if message.role == 'user' else 'ASSISTANT: ' + message.content + eos_token -}}
+    {{- 'ASSISTANT: ' + message.content + eos_token if message.role == 'assistant' else 'USER: ' + message.content + ' ' -}}
   {%- endfor -%}
   {{- 'ASSISTANT:' if add_generation_prompt -}}

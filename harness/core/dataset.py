@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar
 
 Scalar = float | int | str | bool
+SCORED_TEXT = "scored_text"  # in a record's reference: the answer, where that is only a part of the output
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class Sample:
     token_ids: tuple[int, ...] | None = None  # the exact prompt, used in place of the text
     meta: Mapping[str, Any] = field(default_factory=dict)  # for scorers and methods
     answer_prefix: str = ""  # starts the reply for the model, after the chat template; part of the question
+    # For chats with tools. `turn_fields` has, for each turn of the history and then for the question, the keys to lay
+    # over its message: `tool_calls`, `tool_call_id`, `name`, or a `role` of "tool" for the last.
+    tools: tuple[Mapping[str, Any], ...] = ()
+    turn_fields: tuple[Mapping[str, Any], ...] = ()
 
 
 @dataclass(frozen=True)

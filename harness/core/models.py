@@ -1,16 +1,19 @@
-"""A model as planning sees it: its settings, its resolved revision and its config.json. Imports no torch."""
+"""A model as planning sees it: its settings, and what its small files say. Imports no torch."""
 
-import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
-from harness.core.digest import digest, file_digest
+from harness.core.digest import digest
 from harness.core.errors import UserError, require
+from harness.core.pretrained.chat_template import TOKENIZER_FILES, TokenizerFacts
+from harness.core.pretrained.files import ModelFiles, gguf_advice
+from harness.core.pretrained.overrides import apply_overrides
 
-_HASHED_WHOLE_BYTES = 32 << 20
-_MODEL_FILE_SUFFIXES = {".json", ".safetensors", ".jinja", ".model", ".txt", ".py"}
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 # Architectures that our engine cannot run, by the `model_type` of the model or of the text model inside it.
 # Each reason completes "<model_type> models are not supported: ".
@@ -19,6 +22,8 @@ UNSUPPORTED_ARCHITECTURES: dict[str, str] = {}
 
 @dataclass
 class ModelConfig:
+    """The `model.*` keys, which docs/models.md explains."""
+
     id: str = "???"
     revision: str | None = None
     random_weights: bool = False
@@ -26,16 +31,31 @@ class ModelConfig:
     tokenizer: str | None = None  # a hub id or folder; the model's own by default
     chat_template: str | None = None  # Jinja; replaces the tokenizer's
     template_date: str = "2025-01-01"  # "today", for chat templates that print it
-    overrides: dict[str, Any] = field(default_factory=dict)  # replaces keys of config.json
+    overrides: dict[str, Any] = field(default_factory=dict)  # as if config.json were edited
+    template_arguments: dict[str, Any] = field(default_factory=dict)  # variables of the template: enable_thinking
+    end_tokens: list[Any] | None = None  # ids or special tokens' text; replace those of generation_config.json
+    adapter: str | None = None  # the hub id or folder of a LoRA adapter to merge into the weights
 
 
 @dataclass(frozen=True)
 class ModelFacts:
     revision: str  # a hub commit, or a fingerprint of a folder
-    config: dict[str, Any]
+    config: dict[str, Any]  # config.json, with the overrides applied
+    adapted: tuple[str, str] | None = None  # with a LoRA adapter: the revisions of the base weights and of the adapter
+
+    @property
+    def weights_id(self) -> str:
+        """Names the weights that run."""
+        return digest(self.adapted) if self.adapted else self.revision
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        """Of a multimodal model, the text model's part; of any other, the whole."""
+        inner = self.config.get("text_config")
+        return inner if isinstance(inner, dict) else self.config
 
     def _first(self, *keys: str) -> Any:
-        return next((self.config[key] for key in keys if self.config.get(key)), None)
+        return next((self.text_config[key] for key in keys if self.text_config.get(key)), None)
 
     @property
     def layers(self) -> int | None:
@@ -46,15 +66,125 @@ class ModelFacts:
         """Routed experts in one layer; 0 for a dense model."""
         return self._first("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts") or 0
 
+    @property
+    def context_limit(self) -> int | None:
+        return context_limit(self.text_config)
 
-class ModelUnreachable(UserError):
-    """The hub gave no config.json. A dry run goes on without it."""
+
+def context_limit(text_config: dict[str, Any]) -> int | None:
+    """The most tokens that a prompt and its output may have together, if the config says."""
+    keys = ("max_position_embeddings", "n_positions", "max_seq_len")
+    stated = next((value for key in keys if isinstance(value := text_config.get(key), int) and value > 0), None)
+    rotary = text_config.get("rope_scaling") or text_config.get("rope_parameters") or {}
+    if stated and rotary.get("rope_type", rotary.get("type")) == "yarn":
+        # Qwen's instructions add YaRN and leave the stated length as it was.
+        return max(stated, int(rotary.get("original_max_position_embeddings", 0) * (rotary.get("factor") or 1)))
+    return stated
+
+
+class ModelParts:
+    """Where each part of a model comes from. `model.id` may name base weights, a LoRA adapter, or both together."""
+
+    def __init__(self, settings: ModelConfig) -> None:
+        self.settings = settings
+        self.named = ModelFiles(settings.id, settings.revision)
+
+    @cached_property
+    def base(self) -> ModelFiles:
+        """What holds config.json and the weights."""
+        named = self.named
+        if "config.json" in named.names:
+            return named
+        require(not named.matching("*.gguf"), gguf_advice(f"{named.name} holds only GGUF files"))
+        require(ADAPTER_CONFIG in named.names, f"model {named.name} has no config.json")
+        adapter = named.json(ADAPTER_CONFIG)
+        remedy = f"give model.id=BASE model.adapter={named.name}"
+        require(adapter.get("base_model_name_or_path"), f"the adapter {named.name} names no base model: {remedy}")
+        try:
+            base = ModelFiles(str(adapter["base_model_name_or_path"]), adapter.get("revision"))
+        except UserError as error:
+            raise type(error)(f"the base of the adapter {named.name}: {error}; to name another, {remedy}") from error
+        require("config.json" in base.names, f"the adapter's base {base.name} has no config.json: {remedy}")
+        return base
+
+    @cached_property
+    def adapter(self) -> ModelFiles | None:
+        own = self.named if ADAPTER_CONFIG in self.named.names else None
+        if self.settings.adapter is None:
+            return own
+        require(own is None, f"{self.named.name} has an adapter of its own, so model.adapter cannot add another")
+        given = ModelFiles(self.settings.adapter, role="adapter")
+        require(ADAPTER_CONFIG in given.names, f"model.adapter {given.name} has no {ADAPTER_CONFIG}")
+        return given
+
+    @cached_property
+    def tokenizer_files(self) -> ModelFiles:
+        """Training often saves a tokenizer, with a new template or new tokens, beside the adapter."""
+        if self.settings.tokenizer:
+            return ModelFiles(self.settings.tokenizer, role="tokenizer")
+        return self.adapter if self.adapter and self.adapter.matching(*TOKENIZER_FILES) else self.base
+
+    @cached_property
+    def tokenizer(self) -> TokenizerFacts:
+        return TokenizerFacts(self.tokenizer_files)
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return apply_overrides(self.base.json("config.json"), self.settings.overrides)
+
+    @cached_property
+    def facts(self) -> ModelFacts:
+        adapted = (self.base.revision, self.adapter.revision) if self.adapter else None
+        return ModelFacts(self.named.revision, self.config, adapted)
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.settings.chat_template or self.tokenizer.chat_template
+
+    @cached_property
+    def stated_end_ids(self) -> frozenset[int] | None:
+        """`model.end_tokens`, or else those of generation_config.json or config.json, as for `generate`."""
+        if self.settings.end_tokens is not None:
+            return frozenset(map(self.tokenizer.token_id, self.settings.end_tokens))
+        for config in (self.base.json("generation_config.json"), self.config, self.config.get("text_config") or {}):
+            if (ends := config.get("eos_token_id")) is not None:
+                return frozenset(ends if isinstance(ends, list) else [ends])
+        return None
+
+    @cached_property
+    def end_of_turn(self) -> str | None:
+        """The token with which the chat template ends a reply."""
+        template = self.chat_template
+        return self.tokenizer.end_of_turn(template, self.settings.template_arguments) if template else None
+
+    def download(self, weights: bool) -> None:
+        for files in (self.named, self.base, self.tokenizer_files, self.adapter):
+            if files:
+                files.download_small_files()
+        if weights:
+            self.base.download_weights()
+            if self.adapter:
+                self.adapter.download([ADAPTER_WEIGHTS])
+
+
+_watchers: list[list[ModelConfig]] = []
 
 
 def resolve_model(model: ModelConfig) -> ModelFacts:
     """Pins the revision and reads config.json, without fetching weights."""
-    revision, config = _resolve(model.id, model.revision)
-    return ModelFacts(revision, config | model.overrides)
+    for resolved in _watchers:
+        resolved.append(model)
+    return ModelParts(model).facts
+
+
+@contextmanager
+def models_resolved() -> Iterator[list[ModelConfig]]:
+    """Collects the models that `resolve_model` is asked for. So `harness fetch` learns of methods' own models."""
+    _watchers.append([])
+    try:
+        yield _watchers[-1]
+    finally:
+        _watchers.pop()
 
 
 def require_supported_architecture(facts: ModelFacts) -> None:
@@ -62,49 +192,3 @@ def require_supported_architecture(facts: ModelFacts) -> None:
     for config in (facts.config, facts.config.get("text_config") or {}):
         reason = UNSUPPORTED_ARCHITECTURES.get(config.get("model_type", ""))
         require(reason is None, f"{config.get('model_type')} models are not supported: {reason}")
-
-
-def _resolve(model_id: str, revision: str | None) -> tuple[str, dict[str, Any]]:
-    folder = Path(model_id).expanduser()
-    if folder.is_dir():
-        require((folder / "config.json").is_file(), f"model folder {model_id} has no config.json")
-        return folder_fingerprint(folder), _read_config(folder / "config.json")
-    require(not model_id.startswith(("/", ".", "~")), f"model folder {model_id} does not exist")
-    found = _hub_config(model_id, revision)
-    if isinstance(found, str):
-        raise ModelUnreachable(f"cannot get model '{model_id}' from the hub: {found}")
-    return found.parent.name, _read_config(found)
-
-
-@cache
-def _hub_config(model_id: str, revision: str | None) -> Path | str:
-    """The cached config.json, or why there is none. Failures are kept too, so that a grid asks once."""
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(model_id, "config.json", revision=revision))
-    except (OSError, ValueError) as error:
-        return str(error).strip().splitlines()[0]
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{path} is not a JSON object: {error}") from error
-
-
-def folder_fingerprint(folder: Path) -> str:
-    """Small files count by content; weights, too large to read at every plan, by size and time."""
-    files = {}
-    for path in folder.iterdir():
-        if path.is_file() and path.suffix in _MODEL_FILE_SUFFIXES:
-            stat = path.stat()
-            small = stat.st_size <= _HASHED_WHOLE_BYTES
-            files[path.name] = _small_file_digest(path, stat.st_ctime_ns) if small else (stat.st_size, stat.st_mtime_ns)
-    return f"local-{digest(files)[:16]}"
-
-
-@cache
-def _small_file_digest(path: Path, _changed_ns: int) -> str:
-    return file_digest(path)

@@ -10,7 +10,8 @@ from typing import Any, ClassVar
 
 from harness.core.dataset import Loaded, Sample, Scalar
 from harness.core.errors import UserError, require
-from harness.data.hub import PinnedFile, hub_commit, hub_file
+from harness.core.hub import Repository
+from harness.data.pinned import PinnedFile
 from harness.data.rows import SUFFIXES
 from harness.data.scoring import Rescorable
 from harness.data.selection import samples_digest, take
@@ -131,11 +132,11 @@ class OnHub(Published):
 
     def origin(self) -> str:
         # Kept, so that workers read what was planned even if the repository moves on.
-        self.revision = hub_commit(self.repo, self.revision)
+        self.revision = Repository.at(self.repo, "dataset", self.revision).commit
         return f"{self.repo}@{self.revision}"
 
     def download(self, source: Source) -> Path:
-        return hub_file(self.repo, hub_commit(self.repo, self.revision), source.remote)
+        return Repository.at(self.repo, "dataset", self.revision).file(source.remote)
 
 
 @dataclass

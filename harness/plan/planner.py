@@ -53,7 +53,7 @@ def make_plan(source: ConfigSource) -> Plan:
     site = Site.of(source.launcher, settings.devices, settings.dry_run)
     resolver = Resolver(site, (lambda reason: note(f"not checked: {reason}")) if settings.dry_run else None)
     points, skipped = _resolve(configs, resolver)
-    for reason in skipped:
+    for reason in [*resolver.notes, *skipped]:
         note(reason)
     require_within_limit(len(points))
     on_gpu = any(planned.point.workload.device == "cuda" for planned in points)

@@ -4,9 +4,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import asdict
-from datetime import date
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 from harness.core import registry
@@ -14,19 +12,12 @@ from harness.core.backend_config import BackendConfig
 from harness.core.dataset import Dataset
 from harness.core.digest import digest
 from harness.core.errors import UserError, require, require_choice
+from harness.core.hub import DatasetUnreachable, ModelUnreachable
 from harness.core.method import Method, Seam
-from harness.core.models import (
-    ModelConfig,
-    ModelFacts,
-    ModelUnreachable,
-    folder_fingerprint,
-    require_supported_architecture,
-    resolve_model,
-)
+from harness.core.models import ModelConfig, ModelFacts, ModelParts
 from harness.core.point import Point
 from harness.core.workload import Slo, Workload
-from harness.data.hub import DatasetUnreachable
-from harness.plan import backends, keys
+from harness.plan import backends, keys, models
 from harness.plan.config import build, build_top_level
 from harness.plan.devices import Site
 from harness.plan.load import check_slo, resolve_load
@@ -34,7 +25,7 @@ from harness.plan.plugins import code_digests, dataset_classes, plugins_for
 from harness.plan.source import Config
 
 # Raise it when the same config comes to mean other numbers, so that no stored result is reused.
-IDENTITY_VERSION = 2
+IDENTITY_VERSION = 3
 _ID_LENGTH = 16
 _COUNTS = (
     *("limit", "max_new_tokens", "max_prompt_tokens", "batch_size", "repeats", "threads", "prefill_chunk"),
@@ -54,6 +45,7 @@ class Resolver:
         """With `unreachable`, what the hub does not give is reported to it and left unchecked."""
         self._site, self._unreachable = site, unreachable
         self._known: dict[str, Any] = {}
+        self.notes: list[str] = []  # for the user, about points that are valid but may not be what was meant
 
     def point(self, config: Config) -> Point:
         names = keys.method_names(config["method"])
@@ -73,11 +65,15 @@ class Resolver:
             return Point(
                 self._identity({}, workload, methods, backend), "", ModelConfig(), Dataset(), workload, methods
             )
-        model, facts, model_identity = self._once(config["model"], lambda: self._model(config["model"]))
-        if facts and backend.is_engine:
-            require_supported_architecture(facts)
+        model, parts, model_identity = self._once(config["model"], lambda: self._model(config["model"]))
+        if parts:
+            self.notes += models.require_room(parts.facts, workload)
+            check = partial(models.require_loadable, parts, backend)
+            self._once((model_identity, backend.name), partial(self._from_hub, check, None))
         try:
-            self._validate(methods, workload, facts)
+            self._validate(methods, workload, parts.facts if parts else None)
+            if parts:
+                models.require_readable_checkpoint(parts, methods)
         except UserError as error:
             raise WrongModel(str(error)) from error
         dataset, data_identity = self._once(
@@ -136,24 +132,17 @@ class Resolver:
             workload.temperature, workload.top_p = 0.0, 1.0
         return workload
 
-    def _model(self, values: Config) -> tuple[ModelConfig, ModelFacts | None, str]:
+    def _model(self, values: Config) -> tuple[ModelConfig, ModelParts | None, str]:
         model = build(ModelConfig, values, "model.")
-        try:
-            model.template_date = date.fromisoformat(model.template_date).isoformat()
-        except ValueError:
-            raise UserError(f"model.template_date must be like 2025-01-31, not {model.template_date}") from None
-        facts = self._from_hub(lambda: resolve_model(model), None)
-        model.revision = facts.revision if facts else model.revision
-        identity = asdict(model)
-        if (folder := Path(model.id).expanduser()).is_dir():
-            identity["id"] = str(folder.resolve())
-        if model.tokenizer and (folder := Path(model.tokenizer).expanduser()).is_dir():
-            identity["tokenizer"] = folder_fingerprint(folder)
-        elif model.tokenizer:
-            require(
-                not model.tokenizer.startswith(("/", ".", "~")), f"tokenizer folder {model.tokenizer} does not exist"
-            )
-        return model, facts, digest(identity)
+        models.normalise(model)
+
+        def resolve() -> tuple[ModelConfig, ModelParts | None, str]:
+            parts = ModelParts(model)
+            model.revision = parts.facts.revision
+            self.notes += models.check_prompting(parts)
+            return model, parts, digest(models.model_identity(parts))
+
+        return self._from_hub(resolve, (model, None, digest(asdict(model))))
 
     def _dataset(self, values: Config, workload: Workload) -> tuple[Dataset, str]:
         knobs = {key: value for key, value in values.items() if key != "name"}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from harness.core.dataset import SCORED_TEXT
 from harness.core.digest import digest
 from harness.core.errors import UserError, require, unknown
 from harness.core.records import SampleRecord
@@ -60,7 +61,9 @@ def read_runs(folders: list[PointFolder]) -> tuple[dict[str, Setting], list[str]
 def _prediction(record: SampleRecord) -> Prediction | None:
     if record.status != "ok" or not {"dataset", "answers"} <= set(record.reference or ()):
         return None
-    return Prediction(record.output_text or "", record.reference or {}, record.truncated, record.repeat)
+    reference = dict(record.reference or {})
+    output = reference.pop(SCORED_TEXT, record.output_text or "")
+    return Prediction(output, reference, record.truncated, record.repeat)
 
 
 def prediction_files(folder: Path) -> list[Path]:

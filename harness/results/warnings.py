@@ -24,6 +24,8 @@ def warnings(row: Row, pair: Pair, samples: Samples) -> Iterator[str]:
         yield "it has no samples"
     if len(samples.outputs) < len(samples.records):
         yield "some samples are recorded twice"
+    if unfinished := row.get("unfinished_reasoning_rate"):
+        yield f"{unfinished:.1%} of replies never left their reasoning, and count as empty: raise max_new_tokens"
     if row["active_rate"] == 0:
         yield "the method never acted"
     yield from load_warnings(row, samples.records)

@@ -15,6 +15,7 @@ from harness.core.method import Seam
 from harness.core.point import Point
 from harness.core.records import SampleRecord
 from harness.core.request import Completion, Request
+from harness.runner.answers import score_answer
 from harness.runner.backends import open_backend
 from harness.runner.load import UnderLoad
 from harness.runner.model_cache import ModelCache
@@ -194,7 +195,7 @@ class Job:
         assert request.sample is not None
         if completion.error:
             return SampleRecord(request.sample.id, repeat, "failed", completion.error, request.sample.category)
-        scored = self.point.dataset.score(request.sample, completion.text)
+        scored = score_answer(self.point.dataset, self.prompter.reply(completion), completion)
         prepared = self.point.methods and completion.prepare_s is not None
         return SampleRecord(
             request.sample.id,

@@ -14,7 +14,8 @@ import pyarrow.parquet
 import pytest
 
 from harness.core.errors import UserError
-from harness.data.hub import DatasetUnreachable, PinnedFile
+from harness.core.hub import DatasetUnreachable
+from harness.data.pinned import PinnedFile
 from harness.data.sets import longbench
 from harness.data.sets.spec_bench import SpecBench
 

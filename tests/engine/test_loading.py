@@ -1,6 +1,5 @@
 import json
 import shutil
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,9 +7,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from harness.core.errors import UserError
-from harness.core.models import ModelConfig
-from harness.engine import Device, Feed, ModelSource, Request, generate
-from harness.engine.model import loading
+from harness.engine import Device, Feed, Request, generate
 from harness.engine.norms import FusedNorm, fuse_norms
 from tests.support.running import load_engine, random_prompt, stock_tokens
 
@@ -43,24 +40,6 @@ def test_pickled_weights_are_not_read(folder):
         load_engine(folder)
 
 
-@pytest.mark.parametrize(("pinned", "expected"), [("new", "from-new"), ("old", "from-old"), ("other", None)])
-def test_a_pickled_repository_is_read_from_the_conversion_of_its_own_commit(monkeypatch, pinned, expected):
-    hub = SimpleNamespace(
-        model_info=lambda name, revision: SimpleNamespace(sha=revision),
-        get_repo_discussions=lambda name, **_: [SimpleNamespace(git_reference=parent) for parent in ("new", "old")],
-        list_repo_commits=lambda name, revision: [SimpleNamespace(commit_id=c) for c in (f"from-{revision}", revision)],
-    )
-    monkeypatch.setattr(loading, "HfApi", lambda: hub)
-    monkeypatch.setattr(loading, "cached_file", lambda *_, **__: None)
-    monkeypatch.setattr(loading, "snapshot_download", lambda name, revision, **_: revision)
-    source = ModelSource(ModelConfig("someone/pickled", pinned))
-    if expected:
-        assert source.checkpoint_folder().name == expected
-    else:
-        with pytest.raises(UserError, match="no safetensors weights"):
-            source.checkpoint_folder()
-
-
 def test_a_model_that_needs_remote_code_says_so_and_runs_none(folder):
     config = json.loads((folder / "config.json").read_text())
     config |= {"model_type": "homemade", "auto_map": {"AutoConfig": "homemade.Config"}}
@@ -82,10 +61,6 @@ def test_an_architecture_that_would_give_wrong_numbers_is_refused(folder, family
     AutoModelForCausalLM.from_config(AutoConfig.for_model(family, vocab_size=260, **settings)).save_pretrained(folder)
     with pytest.raises(UserError, match="not supported"):
         load_engine(folder)
-
-
-def test_overrides_replace_keys_of_the_config(folder):
-    assert load_engine(folder, overrides={"num_hidden_layers": 2}).layers == 2
 
 
 def test_only_norms_that_compute_the_same_are_fused():

@@ -1,7 +1,13 @@
+import json
+import shutil
 from datetime import date
+from functools import cache
 
 import pytest
+import sentencepiece
 import yaml
+from hypothesis import given
+from hypothesis import strategies as st
 
 from harness.core.dataset import Sample
 from harness.core.errors import UserError
@@ -10,6 +16,11 @@ from harness.core.paths import shipped
 from harness.core.workload import Workload
 from harness.engine import ModelSource, Prompter
 from tests.support.running import GRANITE, SMOLLM2_135M
+
+
+@cache
+def cached_source(model):
+    return ModelSource(ModelConfig(str(model)))
 
 
 def prompter_for(model, settings=None, **workload):
@@ -81,10 +92,10 @@ def test_a_template_that_prints_the_date_prints_the_pinned_one():
 @pytest.mark.parametrize(
     ("preset", "expected"),
     [
-        ("vicuna-7b", "<|start|>S USER: a ASSISTANT: b<|end|>USER: c ASSISTANT:"),
-        ("vicuna-7b-16k", "<|start|>S USER: a ASSISTANT: b<|end|>USER: c ASSISTANT:"),
-        ("longchat-7b", "<|start|>S USER: a ASSISTANT: b<|end|>USER: c ASSISTANT:"),
-        ("lwm-text-chat-1m", "<|start|>S USER: a ASSISTANT: b<|end|>USER: c ASSISTANT:"),
+        ("vicuna-7b", "<|start|> S USER: a ASSISTANT: b<|end|>USER: c ASSISTANT:"),
+        ("vicuna-7b-16k", "<|start|> S USER: a ASSISTANT: b<|end|>USER: c ASSISTANT:"),
+        ("longchat-7b", "<|start|> S USER: a ASSISTANT: b<|end|>USER: c ASSISTANT:"),
+        ("lwm-text-chat-1m", "<|start|> S USER: a ASSISTANT: b<|end|>USER: c ASSISTANT:"),
         ("falcon-7b", "S\n\nUser: a\n\nAssistant: b\n\nUser: c\n\nAssistant:"),
         (
             "mpt-7b",
@@ -99,3 +110,102 @@ def test_presets_chat_templates(tiny_model, preset, expected):
     turns = [("system", "S"), ("user", "a"), ("assistant", "b"), ("user", "c")]
     assert prompter.render_chat(turns) == expected
     assert prompter.render_chat(turns[1:])[-30:] == expected[-30:]
+
+
+@given(st.none() | st.integers(1, 400), st.none() | st.integers(1, 150), st.integers(1, 500), st.data())
+def test_no_limits_let_a_request_overrun_the_context(tiny_model, max_prompt_tokens, max_new_tokens, own, data):
+    source = cached_source(tiny_model(max_position_embeddings=200))
+    text = st.integers(1, 300).map(lambda length: ("é z" * length)[:length])
+    history = data.draw(st.sampled_from([(), (("user", data.draw(text)), ("assistant", "y"))]))
+    sample = Sample("1", data.draw(text), data.draw(text), history, data.draw(st.booleans()), max_new_tokens=own)
+    workload = Workload(max_prompt_tokens=max_prompt_tokens and max_prompt_tokens + 1, max_new_tokens=max_new_tokens)
+    request = Prompter(source, workload).request(sample)
+    assert len(request.prompt) + request.max_new_tokens <= 200
+    assert request.max_new_tokens >= (max_new_tokens or min(own, 100))
+    assert request.truncated or (sample.context + sample.question) in source.tokenizer.decode(request.prompt)
+
+
+def test_exact_token_ids_that_overrun_the_context_are_refused(tiny_model):
+    with pytest.raises(UserError, match="takes 4128 tokens of a context of 4096"):
+        prompter_for(tiny_model())[0].request(Sample("1", "", token_ids=(1,) * 4000))
+
+
+@pytest.fixture(scope="module")
+def sentencepiece_model(tiny_model, tmp_path_factory):
+    """A folder laid out as Vicuna's is, with no tokenizer.json and no template, and SentencePiece's own encoder."""
+    folder = tmp_path_factory.mktemp("sentencepiece")
+    shutil.copy(tiny_model() / "config.json", folder)
+    lines = ["A chat between a curious user and an assistant. USER: Name a grain. ASSISTANT: Rye and oats."] * 9
+    options = dict(vocab_size=310, model_type="bpe", byte_fallback=True, normalization_rule_name="identity")
+    prefix = str(folder / "tokenizer")
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(lines), model_prefix=prefix, minloglevel=2, **options
+    )
+    special = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "add_bos_token": True, "legacy": False}
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "LlamaTokenizer", **special}))
+    return folder, sentencepiece.SentencePieceProcessor(f"{prefix}.model")
+
+
+def test_vicuna_s_prompt_is_what_sentencepiece_makes_of_its_plain_text(sentencepiece_model):
+    folder, encoder = sentencepiece_model
+    template = yaml.safe_load((shipped("conf") / "model/vicuna-7b.yaml").read_text())["chat_template"]
+    sample = Sample("1", "Name a grain.", history=(("system", "A chat."),))
+    request = prompter_for(folder, {"chat_template": template})[0].request(sample)
+    assert request.prompt == encoder.encode("A chat. USER: Name a grain. ASSISTANT:", add_bos=True)
+
+
+def test_a_base_model_gets_plain_text(sentencepiece_model):
+    folder, encoder = sentencepiece_model
+    prompter, _ = prompter_for(folder)
+    request = prompter.request(Sample("1", "grain.", "Name a ", history=(("user", "A"), ("assistant", "Rye"))))
+    assert request.prompt == encoder.encode("A\nRye\nName a grain.", add_bos=True)
+    assert prompter.render_chat([("user", "A")]) == "<s>A"
+
+
+@pytest.mark.parametrize("limit", [None, 12])
+def test_a_prompt_that_holds_its_template_keeps_its_marks_and_one_beginning(sentencepiece_model, limit):
+    prompter, tokenizer = prompter_for(sentencepiece_model[0], max_prompt_tokens=limit)
+    prompt = prompter.request(Sample("1", "<s>USER: " + "a grain " * 20 + "</s>Rye", chat=False)).prompt
+    assert prompt[0] == tokenizer.bos_token_id
+    assert (prompt.count(tokenizer.bos_token_id), prompt.count(tokenizer.eos_token_id)) == (1, 1)
+
+
+def test_template_arguments_reach_the_template(tiny_model):
+    settings = {"chat_template": "{{ messages[0].content }}{{ '!' if enable_thinking is false }}"}
+    prompter, _ = prompter_for(tiny_model(), settings | {"template_arguments": {"enable_thinking": False}})
+    assert prompter.render_chat([("user", "Hi")]) == "Hi!"
+    assert prompter_for(tiny_model(), settings)[0].render_chat([("user", "Hi")]) == "Hi"
+
+
+CALL = {"type": "function", "function": {"name": "price", "arguments": {"of": "rye"}}}
+TOOL_CHAT = Sample(
+    "1",
+    "4",
+    history=(("system", "S"), ("user", "Rye?"), ("assistant", "")),
+    tools=({"name": "price"},),
+    turn_fields=({}, {}, {"tool_calls": [CALL]}, {"role": "tool"}),
+)
+TURNS = "{% for m in messages %}CHECK[{{ m.role }}:{{ m.content }}CALLS]{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (
+            "{{ tools[0].name if tools }}"
+            + TURNS.replace("CHECK", "").replace(
+                "CALLS", "{{ m.tool_calls[0].function.arguments.of if m.tool_calls }}"
+            ),
+            "price[system:S][user:Rye?][assistant:rye][tool:4]",
+        ),
+        (
+            TURNS.replace("CALLS", "").replace("CHECK", "{{ raise_exception('no') if m.role in ('system', 'tool') }}"),
+            '[user:S\n\nTools:\n{"name": "price"}\n\nRye?]'
+            '[assistant:{"name": "price", "arguments": {"of": "rye"}}][user:4]',
+        ),
+    ],
+    ids=["knows tools", "knows only users and assistants"],
+)
+def test_nothing_of_a_chat_with_tools_is_lost(tiny_model, template, expected):
+    prompter, tokenizer = prompter_for(tiny_model(), {"chat_template": template})
+    assert tokenizer.decode(prompter.request(TOOL_CHAT).prompt) == expected

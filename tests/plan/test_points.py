@@ -36,6 +36,7 @@ def test_what_cannot_change_the_numbers_is_no_part_of_the_identity(desk, one, ot
 
 
 def test_every_key_that_can_change_the_numbers_is(desk):
+    desk.write("dense/tokenizer.json", "{}")
     changes = [
         *("seed: 1", "limit: 2", "repeats: 2", "batch_size: 2", "dtype: bfloat16", "threads: 1", "ignore_eos: true"),
         *("temperature: 1", "temperature: 1, top_p: 0.5", "max_new_tokens: 5", "max_prompt_tokens: 99", "kl: false"),

@@ -13,8 +13,8 @@ from harness.core.dataset import Sample, Scalar
 from harness.core.digest import digest
 from harness.core.errors import UserError, require, require_choice
 from harness.core.registry import register
-from harness.data.hub import PinnedFile
 from harness.data.longbench_tasks import MATCHERS, TASKS, base_name, bucket, read_reference, score_output
+from harness.data.pinned import PinnedFile
 from harness.data.published import Groups, OnHub, Source
 from harness.data.rows import Row, opened, parse_rows, read_rows
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from harness.core.dataset import Sample
 from harness.core.errors import require_choice
 from harness.core.registry import register
-from harness.data.hub import PinnedFile
+from harness.data.pinned import PinnedFile
 from harness.data.published import AtAddress, Groups, Source
 from harness.data.rows import Row, read_rows
 

@@ -10,60 +10,82 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from huggingface_hub import HfApi, snapshot_download
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
-from transformers.utils import cached_file, logging
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers.utils import logging
 
-from harness.core.digest import derived_seed
+from harness.core.digest import derived_seed, digest
 from harness.core.errors import UserError, require
-from harness.core.models import ModelConfig
+from harness.core.models import ModelConfig, ModelParts
+from harness.core.pretrained.architectures import is_wrapper
+from harness.core.pretrained.files import ModelFiles
 from harness.engine.device import Device
+from harness.engine.model import lora
 
-_CHECKPOINT_NAMES = ("model.safetensors", "model.safetensors.index.json")
+# Where multimodal checkpoints, old and new, keep the weights of their text model.
+_TEXT_MODEL_KEYS = {
+    r"^language_model\.lm_head\.": "lm_head.",
+    r"^language_model\.model\.": "model.",
+    r"^model\.(?:language|text)_model\.": "model.",
+    r"^language_model\.": "model.",
+}
+_EXPANDED_QUANTISATIONS = ("mxfp4", "fp8")  # their own kernels would bypass the engine's experts
 
 
 class ModelSource:
+    """A model's config, tokenizer and weights, each read when it is first needed.
+
+    `settings` are the `model.*` keys, and `dtype` is the name of the torch dtype in which the model computes.
+    """
+
     def __init__(self, settings: ModelConfig, dtype: str = "float32") -> None:
         self.settings = settings
         self.dtype: torch.dtype = getattr(torch, dtype)
-        folder = Path(settings.id).expanduser()
-        self._is_local = folder.is_dir()
-        self._location = str(folder) if self._is_local else settings.id
-        self._revision = None if self._is_local else settings.revision
+
+    @cached_property
+    def parts(self) -> ModelParts:
+        return ModelParts(self.settings)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Names all that decides the KV of given tokens: the weights, the edited config and the dtype."""
+        facts = self.parts.facts
+        return digest([facts.weights_id, facts.config, self.settings.random_weights, str(self.dtype)])
 
     @cached_property
     def config(self) -> Any:
+        """Of a multimodal model, that of its text model."""
         with self._explained("config"):
-            config = AutoConfig.from_pretrained(self._location, **self._options)
+            config = self._from_files(AutoConfig, self.parts.base)
             if self.settings.overrides:
-                config = type(config).from_dict(config.to_diff_dict() | self.settings.overrides)
+                config = type(config).from_dict(deepcopy(self.parts.config), name_or_path=config.name_or_path)
+        if is_wrapper(self.parts.config):
+            config = _text_config(config)
+        quantisation = getattr(config, "quantization_config", None)
+        if isinstance(quantisation, dict) and quantisation.get("quant_method") in _EXPANDED_QUANTISATIONS:
+            quantisation["dequantize"] = True
         return config
 
     @cached_property
     def tokenizer(self) -> Any:
-        options = self._options | ({"revision": None} if self.settings.tokenizer else {})
         with self._explained("tokenizer"):
-            tokenizer = AutoTokenizer.from_pretrained(self.settings.tokenizer or self._location, **options)
-        tokenizer.chat_template = self.settings.chat_template or tokenizer.chat_template
+            tokenizer = self._from_files(AutoTokenizer, self.parts.tokenizer_files)
+        tokenizer.chat_template = self.settings.chat_template or tokenizer.chat_template or self.parts.chat_template
         return tokenizer
 
     @cached_property
     def end_ids(self) -> frozenset[int]:
-        """The tokens at which `transformers.generate` would stop."""
-        try:
-            generation = GenerationConfig.from_pretrained(self._location, revision=self._revision)
-        except OSError:
-            generation = GenerationConfig.from_model_config(self.config)
-        ends = generation.eos_token_id if generation.eos_token_id is not None else self.tokenizer.eos_token_id
+        """`model.end_tokens`, or else the tokens at which `transformers.generate` would stop."""
+        if self.parts.stated_end_ids is not None:
+            return self.parts.stated_end_ids
+        ends = getattr(self.config.get_text_config(), "eos_token_id", None)
+        ends = self.tokenizer.eos_token_id if ends is None else ends
         return frozenset([ends] if isinstance(ends, int) else ends or ())
 
     def checkpoint_folder(self) -> Path:
-        """The folder with the safetensors files, downloaded if need be."""
-        if self._is_local:
-            return Path(self._location)
-        with self._explained("weights"):
-            patterns = ["model*.safetensors", "model.safetensors.index.json"]
-            return Path(snapshot_download(self._location, revision=self._weights_revision, allow_patterns=patterns))
+        """The folder with the base model's safetensors files, downloaded if need be."""
+        return self.parts.base.download_weights()
 
     def load(self, device: Device) -> PreTrainedModel:
         """The whole model, resident."""
@@ -74,13 +96,17 @@ class ModelSource:
 
     def from_pretrained(self, **options: Any) -> PreTrainedModel:
         options |= {"config": deepcopy(self.config), "dtype": self.dtype, "output_loading_info": True}
-        with self._explained("weights"):
-            model, report = AutoModelForCausalLM.from_pretrained(
-                self._location, use_safetensors=True, **self._options | {"revision": self._weights_revision}, **options
-            )
+        options |= {"use_safetensors": True, "trust_remote_code": self.settings.trust_remote_code}
+        if is_wrapper(self.parts.config):
+            options["key_mapping"] = _TEXT_MODEL_KEYS
+        with self._explained("weights"), lora.hidden_from(self.checkpoint_folder()) as folder:
+            model, report = AutoModelForCausalLM.from_pretrained(folder, **options)
         # transformers would fill them at random and carry on.
         missing = sorted(report["missing_keys"])
         require(not missing, f"the checkpoint of {self.settings.id} lacks {len(missing)} weights: {missing[:3]}")
+        if self.parts.adapter:
+            with self._explained("adapter"):
+                model = lora.merged(model, self.parts.adapter)
         return model.eval()
 
     def skeleton(self) -> PreTrainedModel:
@@ -120,33 +146,31 @@ class ModelSource:
         stored = getattr(self.config, "dtype", None) or torch.float32
         return torch.empty(tuple(shape)).normal_(std=spread, generator=generator).to(stored).to(self.dtype)
 
-    @cached_property
-    def _weights_revision(self) -> str | None:
-        """We read no pickle. For a repository that has nothing else, the hub keeps a conversion in a pull request."""
-        if self._is_local:
-            return None
-        listing = {"revision": self._revision, "_raise_exceptions_for_missing_entries": False}
-        if any(cached_file(self._location, name, **listing) for name in _CHECKPOINT_NAMES):
-            return self._revision
-        hub = HfApi()
-        pinned = hub.model_info(self._location, revision=self._revision).sha
-        for request in hub.get_repo_discussions(self._location, author="SFconvertbot", discussion_type="pull_request"):
-            converted, parent, *_ = hub.list_repo_commits(self._location, revision=request.git_reference)
-            if parent.commit_id == pinned:
-                return converted.commit_id
-        raise OSError("it has no safetensors weights: convert them, and give their folder instead")
-
-    @property
-    def _options(self) -> dict[str, Any]:
-        return {"revision": self._revision, "trust_remote_code": self.settings.trust_remote_code}
+    def _from_files(self, auto_class: Any, files: ModelFiles) -> Any:
+        """By the hub id where there is one, since transformers mends some tokenizers by their model's name."""
+        folder, trusted = files.download_small_files(), self.settings.trust_remote_code
+        if files.repository is None:
+            return auto_class.from_pretrained(folder, trust_remote_code=trusted)
+        # Remote code may lie in another repository, which only transformers knows to fetch.
+        options = {"revision": files.revision, "trust_remote_code": trusted, "local_files_only": not trusted}
+        return auto_class.from_pretrained(files.name, **options)
 
     @contextmanager
     def _explained(self, what: str) -> Iterator[None]:
         logging.disable_progress_bar()
         try:
             yield
-        except (OSError, ValueError) as error:
-            cause = str(error).strip().splitlines()[0]
+        except (OSError, ValueError, ImportError, SafetensorError, StrictDataclassError) as error:
+            cause = " ".join(str(error).strip().split("\n\n")[0].split())
             if "trust_remote_code" in str(error):
                 cause = "it needs code from its repository: set model.trust_remote_code=true if you trust that"
             raise UserError(f"cannot load the {what} of {self.settings.id}: {cause}") from error
+
+
+def _text_config(wrapper: Any) -> Any:
+    """With the settings that the wrapper keeps for the whole model."""
+    config = wrapper.get_text_config()
+    for key in ("tie_word_embeddings", "quantization_config", "dtype"):
+        if getattr(wrapper, key, None) is not None:
+            setattr(config, key, getattr(wrapper, key))
+    return config

@@ -1,0 +1,1 @@
+id: Qwen/Qwen3-30B-A3B

@@ -1,0 +1,1 @@
+id: HuggingFaceTB/SmolLM2-1.7B-Instruct

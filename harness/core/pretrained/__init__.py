@@ -1,0 +1,1 @@
+"""What planning can learn from a model's small files, with neither torch nor transformers."""
