@@ -26,7 +26,9 @@ hydra:
         harness -m sweep=NAME           run a grid from a file; dry_run=true only lists it
         harness list                    show models, data sets, methods, knobs and sweeps
         harness status [DIR]            show how far a results folder has come
-        harness parse | plot | report   make tables, figures or a page from results
+        harness parse | table           list results, or lay them out for a paper
+        harness plot | report           draw figures, or write a page of findings
+        harness tune KEY=A,B ...        search these axes for the best setting within a limit on quality
         harness score | export          score or write predictions in LongBench's format
         harness doctor                  check this installation
 

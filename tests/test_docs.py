@@ -61,7 +61,7 @@ def test_commands(page, home, shared_data, tiny_model, monkeypatch):
             trained = tiny_model("mixtral" if arguments[0] == "train-predictor" else "llama")
             kept = [argument for argument in arguments if not argument.startswith(("limit=", "max_new_tokens="))]
             arguments = [*on_tiny_model(kept, trained), "limit=10", "max_new_tokens=16"]
-        elif "=" in arguments[0] or arguments[0].startswith("-"):
+        elif "=" in arguments[0] or arguments[0].startswith("-") or arguments[0] == "tune":
             arguments = [*(on_tiny_model(arguments, trained) if trained else arguments), "dry_run=true"]
         assert not dispatch(arguments), arguments
 

@@ -15,6 +15,7 @@ _COMMANDS = {
     "table": "harness.commands.table:table",
     "plot": "harness.commands.report:plot",
     "report": "harness.commands.report:report",
+    "tune": "harness.commands.tune:tune",
     "score": "harness.commands.score:score",
     "export": "harness.commands.score:export",
     "fetch": "harness.commands.fetch:fetch",

@@ -9,6 +9,7 @@ from harness.core.errors import UserError, require, require_choice
 from harness.results.against import against_note, compare_with_rivals
 from harness.results.display import headline_columns, remarks, with_labels
 from harness.results.files import to_csv, to_parquet
+from harness.results.limits import Limits
 from harness.results.markup import WRITERS, columns_of, one_line
 from harness.results.rivals import with_rivals
 from harness.results.runs import Run, merged
@@ -26,6 +27,13 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message} (see {self.prog} --help)")
+
+    def add_limits(self) -> None:
+        loss = "the points of score that a setting may lose; 1 if no limit is given"
+        self.add_argument("--max-loss", type=float, metavar="POINTS", help=loss)
+        self.add_argument("--max-kl", type=float, metavar="NATS", help="the most KL divergence from the baseline")
+        agreement = "the least share of best tokens that equal the baseline's, from 0 to 1"
+        self.add_argument("--min-agreement", type=float, metavar="SHARE", help=agreement)
 
 
 class ResultsParser(Parser):
@@ -83,6 +91,10 @@ def read_chosen(arguments: argparse.Namespace, samples: bool = False) -> Table:
     whole = read(arguments.sources, samples, arguments.by, arguments.baseline)
     chosen = select(whole, arguments.where)
     return with_rivals(whole, arguments.against, chosen) if arguments.against else chosen
+
+
+def limits_of(arguments: argparse.Namespace) -> Limits:
+    return Limits(arguments.max_loss, arguments.max_kl, arguments.min_agreement)
 
 
 def runs_behind(arguments: argparse.Namespace) -> list[Run]:

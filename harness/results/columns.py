@@ -6,6 +6,7 @@ from harness.core.workload import METHOD_KEYS, Workload
 
 TABLE_FORMAT = 1
 BASELINE_METHOD = "none"
+STORED_BYTES = "stored_bytes"  # a method's metric for the KV as it stores or sends it
 PERCENTILES = (50, 95, 99)
 
 

@@ -46,7 +46,7 @@ def point_rows(pair: Pair, by: str | None = None) -> Iterator[Row]:
             "n": len(samples),
             "n_failed": len({record["sample_id"] for record in records if not is_ok(record)}),
             "hardware": run.hardware,
-            "command": " ".join(map(_shell_word, ["harness", *run.point.command])) if run.point.command else None,
+            "command": shell_command(run.point.command) if run.point.command else None,
         }
         # A mean over some of the samples would pass for a mean over all of them.
         if run.status == "ok":
@@ -91,6 +91,10 @@ def _head(run: Run) -> Row:
         "error": run.outcome.error if run.outcome else None,
         "format": TABLE_FORMAT,
     }
+
+
+def shell_command(arguments: list[str]) -> str:
+    return " ".join(map(_shell_word, ["harness", *arguments]))
 
 
 def _shell_word(argument: str) -> str:

@@ -1,0 +1,1 @@
+"""Searches a sweep's settings for the best one within limits on quality and time."""
