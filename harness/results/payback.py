@@ -22,6 +22,5 @@ def payback(row: Row) -> str | None:
         return None
     count = break_even_requests(row)
     pays = f"pays after {count} request{'s' * (count != 1)} on the same context" if count else "never pays in time"
-    return (
-        f"Its time leaves out {number('prepare_ms', row['prepare_ms'])} ms a sample of work done ahead, which {pays}."
-    )
+    ahead = number("prepare_ms", row["prepare_ms"])
+    return f"Its time leaves out {ahead} ms a sample of work done ahead, which {pays}."

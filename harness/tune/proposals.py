@@ -48,8 +48,6 @@ class Proposer:
     def _distance(self, setting: int, wanted: dict[str, int]) -> float:
         total = 0.0
         for name, index in self._places[setting].items():
-            axis = self._axes[name]
-            total += (
-                abs(index - wanted[name]) / axis.high if isinstance(axis, IntDistribution) else index != wanted[name]
-            )
+            axis, gap = self._axes[name], abs(index - wanted[name])
+            total += gap / axis.high if isinstance(axis, IntDistribution) else min(gap, 1)
         return total
