@@ -11,7 +11,7 @@ from harness.backends.base import Backend
 from harness.core.request import Completion, Load, Request
 from harness.core.workload import Workload
 from harness.results import bootstrap
-from harness.results.load import arrival_blocks, load_metrics, saturation
+from harness.results.load_metrics import arrival_blocks, load_metrics, saturation
 from harness.results.measures import Row, measures
 from harness.results.samples import Record, Samples
 from harness.runner.load import UnderLoad

@@ -12,7 +12,7 @@ import orjson
 from harness.core.records import SampleRecord
 from harness.results import pairing
 from harness.results.columns import FIRST_SETTINGS, FIXED, SAMPLE_MEASURES, SPEEDUPS, TABLE_FORMAT
-from harness.results.load import load_metrics, saturation
+from harness.results.load_metrics import load_metrics, saturation
 from harness.results.measures import Row, measures, metric_column
 from harness.results.runs import Pair, Run
 from harness.results.samples import Record, Samples, by_name, is_ok

@@ -8,7 +8,7 @@ from typing import Any
 
 from harness.core.records import Environment, Outcome, PointRecord
 from harness.results.columns import BASELINE_METHOD
-from harness.results.load import arrival_blocks
+from harness.results.load_metrics import arrival_blocks
 from harness.results.samples import Record, Samples, batch_numbers
 from harness.store.reading import EXPECTED_RECORDS, Damaged, PointFolder
 
