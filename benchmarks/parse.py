@@ -11,8 +11,7 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.comparison import Comparison
 from benchmarks.simulated import write_sweep
-from harness.core.records import POINT_FILE
-from harness.store.reading import point_folders
+from harness.store.reading import POINT_FILE, point_folders
 
 _DISTINCT_POINTS, _SAMPLES, _NEW_TOKENS = 100, 200, 64
 

@@ -1,6 +1,5 @@
 """Point folders with made-up numbers of a known truth, for timing and testing what reads them."""
 
-import json
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
@@ -8,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from harness.core import records
 from harness.core.digest import digest
 from harness.core.records import Environment, Outcome, PointRecord, SampleRecord
 from harness.core.workload import Workload
 from harness.results.columns import is_workload
+from harness.store import reading
+from harness.store.encoding import Record, encode
 
 FINISHED = Outcome("ok", figures={"load_ms": 900.0})
 _WORDS = ["the", "cache", "keeps", "what", "a", "later", "token", "will", "ask", "for", "and", "drops", "the", "rest"]
@@ -35,15 +35,15 @@ def write_point(
     command = [f"{name}={value}" for name, value in (defaults | (columns or {})).items()]
     folder = output / point
     folder.mkdir(parents=True, exist_ok=True)
-    files: dict[str, Iterable[object]] = {
-        records.POINT_FILE: [PointRecord(point, baseline, described, settings, command)],
-        records.ENVIRONMENT_FILE: [Environment(hardware, {"versions": {"numpy": np.__version__}})],
-        records.SAMPLES_FILE: samples,
+    files: dict[str, Iterable[Record]] = {
+        reading.POINT_FILE: [PointRecord(point, baseline, described, settings, command)],
+        reading.ENVIRONMENT_FILE: [Environment(hardware, {"versions": {"numpy": np.__version__}})],
+        reading.SAMPLES_FILE: samples,
     }
     if outcome:
-        files[records.OUTCOME_FILE] = [outcome]
+        files[reading.OUTCOME_FILE] = [outcome]
     for name, content in files.items():
-        (folder / name).write_text("".join(json.dumps(vars(record)) + "\n" for record in content), encoding="utf-8")
+        (folder / name).write_text("".join(encode(record) + "\n" for record in content), encoding="utf-8")
     return folder
 
 

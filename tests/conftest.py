@@ -7,6 +7,7 @@ from hypothesis import settings
 
 if os.environ.get("PYTEST_XDIST_WORKER"):
     os.environ["OMP_NUM_THREADS"] = "1"  # workers that each took every core would spin against one another
+os.environ["HARNESS_PATIENCE"] = "0"  # tests keep the machine busy, and must not wait for one another
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -1,15 +1,26 @@
-"""`harness status`: how far a results folder has come, from any shell."""
+"""`harness status`: how far a results folder has come, from any shell. It writes nothing."""
 
 import argparse
 from collections import Counter
+from dataclasses import dataclass
+from typing import Any
 
 from harness.plan.config import Settings
 from harness.plan.describe import labels
 from harness.results.text import one_line
-from harness.store.reading import Damaged, point_folders
-from harness.store.writing import PointWriter, Store
+from harness.store.reading import PointFolder, point_folders
+from harness.store.writing import Store
 
 _STATES = ("ok", "running", "incomplete", "failed")
+
+
+@dataclass(frozen=True)
+class _Line:
+    point: str
+    state: str
+    samples: str
+    columns: dict[str, Any]
+    remark: str | None
 
 
 def status(argv: list[str]) -> int:
@@ -17,42 +28,27 @@ def status(argv: list[str]) -> int:
     parser.add_argument("folder", nargs="?", default=Settings.output, metavar="DIR", help="default: %(default)s")
     parser.add_argument("--all", action="store_true", help="list the finished points too")
     arguments = parser.parse_args(argv)
-    folders = [PointWriter(folder.path) for folder in point_folders(arguments.folder)]
-    counts: Counter[str] = Counter()
-    for folder, label in zip(folders, labels([_columns(folder) for folder in folders]), strict=True):
-        state, shown = _state(folder)
-        counts[state] += 1
-        if state != "ok" or arguments.all:
-            print(one_line(f"{folder.path.name}  {state:10}  {_samples(shown):>9}  {label}{_error(shown, state)}"))
+    lines = list(map(_line, point_folders(arguments.folder)))
+    for line, label in zip(lines, labels([line.columns for line in lines]), strict=True):
+        if line.state != "ok" or line.remark or arguments.all:
+            remark = f": {line.remark}" if line.remark else ""
+            print(one_line(f"{line.point}  {line.state:10}  {line.samples:>9}  {label}{remark}"))
+    counts = Counter(line.state for line in lines)
     tally = ", ".join(f"{counts[state]} {state}" for state in _STATES)
-    print(f"{len(folders)} point{'s' * (len(folders) != 1)} in {arguments.folder}: {tally}")
+    print(f"{len(lines)} point{'s' * (len(lines) != 1)} in {arguments.folder}: {tally}")
     return 0
 
 
-def _state(folder: PointWriter) -> tuple[str, PointWriter]:
-    """A point's state, and the folder that shows it: a forced rerun writes to another."""
+def _line(folder: PointFolder) -> _Line:
     store, point_id = Store(folder.path.parent), folder.path.name
-    replacement, state = store.replacement(point_id), folder.state()
+    contents, replacement = folder.read(), store.replacement(point_id)
+    state: str = contents.status
     rerun = replacement.path.exists()
-    if (state == "incomplete" or rerun) and store.is_running(point_id):
-        return "running", replacement if rerun else folder
-    return state, folder
-
-
-def _columns(folder: PointWriter) -> dict[str, object]:
-    try:
-        return folder.point().columns
-    except Damaged:
-        return {"method": "(damaged)"}
-
-
-def _samples(folder: PointWriter) -> str:
-    try:
-        return f"{folder.count()}/{folder.expected() or '?'}"
-    except Damaged:
-        return "?"
-
-
-def _error(folder: PointWriter, state: str) -> str:
-    outcome = folder.outcome() if state == "failed" else None
-    return f": {outcome.error}" if outcome else ""
+    if (state != "ok" or rerun) and store.is_running(point_id):
+        state, contents = "running", replacement.read() if rerun else contents
+    failed = sum(record.get("status") == "failed" for record in contents.records)
+    remark = f"{failed} of its samples failed" if failed else None
+    if state == "failed" and contents.outcome:
+        remark = contents.outcome.error
+    samples = f"{len(contents.records)}/{contents.expected_records or '?'}"
+    return _Line(point_id, state, samples, contents.point.columns or {"method": "(damaged)"}, remark)

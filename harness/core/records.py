@@ -6,11 +6,8 @@ from typing import Any, Literal
 from harness.core.dataset import Scalar
 
 FORMAT = 1
-POINT_FILE = "point.json"
-ENVIRONMENT_FILE = "environment.json"
-SAMPLES_FILE = "samples.jsonl"
-OUTCOME_FILE = "outcome.json"
-LOG_FILE = "log.txt"
+EXPECTED_RECORDS = "records"  # the key, in an Environment's details, of the number of records that the point makes
+ANSWER_TOKENS = "answer_tokens"  # likewise, of the most tokens that its data set allows for an answer
 
 
 @dataclass
@@ -66,6 +63,8 @@ class SampleRecord:
     queue_ms: float | None = None  # under load: from its arrival to the start of its prefill
     token_gaps_ms: list[float] | None = None  # under load: the time from each token to the next
     dispatch_lag_ms: float | None = None  # how much later than it could have the client sent it to a server
+    contention: float | None = None  # the share of the batch's time in which other processes held it up
+    probe_ms: float | None = None  # what a fixed piece of work took just before and after the batch
     format: int = FORMAT
 
 

@@ -14,15 +14,14 @@ from typing import Any
 import psutil
 
 from harness.core.point import Point
-from harness.core.records import Environment
+from harness.core.records import ANSWER_TOKENS, EXPECTED_RECORDS, Environment
 from harness.plan.devices import driver_version, gpu_names
-from harness.store.reading import EXPECTED_RECORDS
 
 _PACKAGES = ("harness", "torch", "transformers", "tokenizers", "accelerate", "numpy", "cupy-cuda12x", "cupy-cuda13x")
 _VARIABLES = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
 
 
-def describe_environment(point: Point, records: int | None) -> Environment:
+def describe_environment(point: Point, records: int | None, answer_tokens: int | None) -> Environment:
     on_gpu = point.workload.device == "cuda"
     details = {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -35,6 +34,7 @@ def describe_environment(point: Point, records: int | None) -> Environment:
         "model_revision": point.model.revision,
         "variables": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
         EXPECTED_RECORDS: records,
+        ANSWER_TOKENS: answer_tokens,
     }
     gpus = [f"{count} x {name}" for name, count in Counter(gpu_names() if on_gpu else ()).items()]
     if not point.backend.is_local:

@@ -2,23 +2,21 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from pathlib import Path
 
 from filelock import BaseFileLock
 
-from harness.core.records import LOG_FILE, Environment, Outcome
+from harness.core.records import EXPECTED_RECORDS, Environment, Outcome
 from harness.launch.process import WorkerProcess
 from harness.launch.progress import Progress
 from harness.launch.queue import Queue, Task
 from harness.plan.config import Settings
 from harness.plan.devices import worker_gpus
-from harness.store.reading import EXPECTED_RECORDS
-from harness.store.writing import PointWriter, Store, writing
+from harness.store.writing import PointWriter, Store
 
 _TICK_S = 0.5
-_LOG_TAIL_BYTES = 16_000
 
 
 @dataclass
@@ -28,6 +26,8 @@ class _Run:
     lock: BaseFileLock
     began: float
     log_offset: int = 0
+    batch: int | None = None  # the one that the worker last began
+    fatal_batches: list[int] = field(default_factory=list)  # those that had a worker killed for lack of memory
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Workers:
         devices: list[str | None] = [*worker_gpus(settings.devices)] if queue.needs_gpu else [None]
         slots = [self._slots.setdefault(gpus, _Slot(gpus)) for gpus in devices]
         with Progress(len(queue), self._quiet) as progress:
-            Pool(store, queue, slots, progress, settings.timeout, more_to_come).run()
+            Pool(store, queue, slots, progress, settings, more_to_come).run()
 
 
 @dataclass
@@ -76,7 +76,7 @@ class Pool:
     queue: Queue
     slots: list[_Slot]
     progress: Progress
-    timeout: float | None
+    settings: Settings
     more_to_come: bool  # whether idle workers are kept once the queue is empty
 
     def run(self) -> None:
@@ -112,16 +112,20 @@ class Pool:
         return None
 
     def _start(self, slot: _Slot, run: _Run) -> None:
-        log = run.folder.reopen()
-        run.log_offset = log.stat().st_size
+        run.log_offset = run.folder.reopen()
+        loads = self._send(slot, run)
+        self.progress.started(run.task, slot.gpus if len(self.slots) > 1 else None, loads)
+
+    def _send(self, slot: _Slot, run: _Run) -> bool:
+        """Gives the point to the slot's worker, or to a new one. Returns whether it must load the model."""
         if slot.worker is None or not slot.worker.alive:
             self._stop_worker(slot)
-            with writing(self.store.artifacts):
-                self.store.artifacts.mkdir(exist_ok=True)
-            slot.worker = WorkerProcess(slot.gpus, self.store.artifacts, log)
+            with run.folder.open_log() as log:
+                slot.worker = WorkerProcess(slot.gpus, self.store.make_artifacts(), log)
         loads, slot.model = slot.model != run.task.model, run.task.model
-        slot.worker.send(folder=str(run.folder.path), config=run.task.config)
-        self.progress.started(run.task, slot.gpus if len(self.slots) > 1 else None, loads)
+        limits = {"max_failed": self.settings.max_failed, "patience": self.settings.patience}
+        slot.worker.send(folder=str(run.folder.path), config=run.task.config, fatal=run.fatal_batches, **limits)
+        return loads
 
     def _attend(self, slot: _Slot, ready: Sequence[object]) -> None:
         worker, run = slot.worker, slot.run
@@ -130,24 +134,35 @@ class Pool:
         if worker.connection in ready or not worker.alive:
             message = worker.receive()
             if message is None:
-                return self._end(slot, run, _crash(run, worker.cause_of_death()))
+                return self._worker_died(slot, worker, run)
             if "outcome" in message:
-                return self._end(slot, run, Outcome(**message["outcome"]))
+                return self._end(slot, run, Outcome(**message["outcome"]), message["reusable"])
             if "environment" in message:
                 environment = Environment(**message["environment"])
                 run.folder.begin(environment, message["start"])
                 self.progress.sized(run.task, message["start"], environment.details[EXPECTED_RECORDS])
+            elif "batch" in message:
+                run.batch = message["batch"]
             else:
                 run.folder.append(message["records"])
                 self.progress.advanced(run.task, len(message["records"]))
             worker.send()
-        if self.timeout is not None and time.monotonic() - run.began > self.timeout:
+        if self.settings.timeout is not None and time.monotonic() - run.began > self.settings.timeout:
             worker.dump_stack()
-            self._end(slot, run, _crash(run, f"it ran past timeout={self.timeout:g} seconds"))
+            self._end(slot, run, _crash(run, f"it ran past timeout={self.settings.timeout:g} seconds"))
         return None
 
-    def _end(self, slot: _Slot, run: _Run, outcome: Outcome) -> None:
-        if outcome.status == "failed":  # its device or its model may be left in any state
+    def _worker_died(self, slot: _Slot, worker: WorkerProcess, run: _Run) -> None:
+        cause = worker.cause_of_death()
+        if run.batch is None or not worker.ran_out_of_memory():
+            return self._end(slot, run, _crash(run, cause))
+        run.fatal_batches.append(run.batch)
+        run.batch = None
+        self._send(slot, run)
+        return None
+
+    def _end(self, slot: _Slot, run: _Run, outcome: Outcome, reusable: bool = False) -> None:
+        if not reusable:
             self._stop_worker(slot)
         run.folder.finish(outcome)
         self.store.promote(run.task.id)
@@ -163,6 +178,4 @@ class Pool:
 
 def _crash(run: _Run, cause: str) -> Outcome:
     """The end of the log stands in for a traceback: it holds the stacks that the worker printed as it died."""
-    with (run.folder.path / LOG_FILE).open("rb") as log:
-        log.seek(max(run.log_offset, log.seek(0, 2) - _LOG_TAIL_BYTES))
-        return Outcome("failed", cause, log.read().decode(errors="replace") + cause)
+    return Outcome("failed", cause, run.folder.log_tail(run.log_offset) + cause)

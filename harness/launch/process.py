@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -9,16 +10,18 @@ import time
 from contextlib import suppress
 from multiprocessing import Pipe
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 _DYING_S = 2.0
+_MEMORY_COUNTERS = Path("/proc/vmstat")
 _SLURM_KILL_S = 60.0  # twice the default of KillWait, between Slurm's SIGTERM and its SIGKILL
 
 
 class WorkerProcess:
     """A fresh interpreter, never a fork, in a session of its own: Ctrl-C reaches only the parent, which ends it."""
 
-    def __init__(self, gpus: str | None, artifacts: Path, log: Path) -> None:
+    def __init__(self, gpus: str | None, artifacts: Path, log: BinaryIO) -> None:
+        self._earlier_memory_kills = _memory_kills()
         self.connection, theirs = Pipe()
         self._lifeline, watched = Pipe()
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
@@ -26,13 +29,13 @@ class WorkerProcess:
             environment["CUDA_VISIBLE_DEVICES"] = gpus
         descriptors = (theirs.fileno(), watched.fileno())
         arguments = [*map(str, descriptors), str(artifacts), *["--spread"] * ("," in (gpus or ""))]
-        with theirs, watched, log.open("ab") as output:
+        with theirs, watched:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "harness.launch.worker", *arguments],
                 env=environment,
                 stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
+                stdout=log,
+                stderr=log,
                 pass_fds=descriptors,
                 start_new_session=True,
             )
@@ -71,6 +74,10 @@ class WorkerProcess:
         hint = ", as happens when memory runs out" if -code == signal.SIGKILL else ""
         return f"the worker was killed by signal {-code} ({signal.strsignal(-code)}){hint}"
 
+    def ran_out_of_memory(self) -> bool:
+        """Whether it is dead because the system killed it to free memory, as against a kill by a person."""
+        return self._process.returncode == -signal.SIGKILL and _memory_kills() > self._earlier_memory_kills
+
     def stop(self) -> None:
         """Ends the worker and all that it started. It holds nothing unsaved."""
         with suppress(ProcessLookupError):
@@ -78,3 +85,10 @@ class WorkerProcess:
         self._process.wait()
         self.connection.close()
         self._lifeline.close()
+
+
+def _memory_kills() -> int:
+    """How many processes Linux has killed for lack of memory, in any control group."""
+    with suppress(OSError):
+        return sum(map(int, re.findall(r"^oom_kill (\d+)", _MEMORY_COUNTERS.read_text(), re.MULTILINE)))
+    return 0

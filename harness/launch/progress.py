@@ -8,9 +8,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from harness.core.records import LOG_FILE, Outcome
+from harness.core.records import Outcome
 from harness.launch.queue import Task
 from harness.results.text import one_line
+from harness.store.reading import LOG_FILE
 
 _LOG_EVERY_S = 30.0
 _SWEEP_BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}{postfix}"

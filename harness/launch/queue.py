@@ -9,7 +9,7 @@ from filelock import BaseFileLock
 
 from harness.core.records import Outcome, PointRecord
 from harness.plan.describe import labels
-from harness.store.reading import Damaged
+from harness.store.encoding import Damaged
 from harness.store.writing import PointWriter, Store
 
 _RETRY_S = 0.05
@@ -22,7 +22,7 @@ class Task:
     config: dict[str, Any]
     model: str  # equal for points that can share a worker's model
     on_gpu: bool
-    failed_at: int | None  # the failure that was already there, which is the only one to retry
+    ended_at: int | None  # the ending that was already there, which is the only failure to retry
 
 
 class Queue:
@@ -33,8 +33,8 @@ class Queue:
         for record, label in zip(records, labels([record.columns for record in records]), strict=True):
             config = record.config
             model = repr([config.get("model"), config["device"], config["dtype"]])
-            failed_at = self.folder(record.point).failed_at()
-            task = Task(record.point, label, config, model, config["device"] == "cuda", failed_at)
+            ended_at = self.folder(record.point).ended_at()
+            task = Task(record.point, label, config, model, config["device"] == "cuda", ended_at)
             self._by_model.setdefault(model, []).append(task)
         self.needs_gpu = any(tasks[0].on_gpu for tasks in self._by_model.values())
 
@@ -59,8 +59,9 @@ class Queue:
     def outcome(self, task: Task) -> Outcome | None:
         """How the point ended, if another process has ended it since it was queued."""
         folder = self.folder(task.id)
-        ended = folder.state() == "ok" or folder.failed_at() not in (None, task.failed_at)
-        return folder.outcome() if ended else None
+        ended_at = folder.ended_at()
+        outcome = folder.read().outcome if ended_at else None
+        return outcome if outcome and (outcome.status == "ok" or ended_at != task.ended_at) else None
 
     def folder(self, point_id: str) -> PointWriter:
         """Where the point runs."""

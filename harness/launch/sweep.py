@@ -27,7 +27,7 @@ class Swept:
 def run_sweep(plan: Plan, launch: Launch) -> Swept:
     store = Store(Path(plan.settings.output).expanduser().resolve())
     settings = replace(plan.settings, output=str(store.root))
-    states = {planned.point.id: store.point(planned.point.id).state() for planned in plan.points}
+    states = {planned.point.id: store.point(planned.point.id).status() for planned in plan.points}
     wanted = ("failed",) if settings.only_failed else ("failed", "incomplete", *["ok"] * settings.force)
     pending = _in_load_order([planned for planned in plan.points if states[planned.point.id] in wanted])
     if settings.dry_run:
@@ -43,7 +43,7 @@ def run_sweep(plan: Plan, launch: Launch) -> Swept:
 
 
 def _has_result(store: Store, point_id: str, force: bool) -> bool:
-    return store.point(point_id).state() == "ok" and not (force and store.replacement(point_id).path.exists())
+    return store.point(point_id).status() == "ok" and not (force and store.replacement(point_id).path.exists())
 
 
 def _in_load_order(points: list[Planned]) -> list[Planned]:
@@ -63,7 +63,7 @@ def _in_load_order(points: list[Planned]) -> list[Planned]:
 def _print_points(plan: Plan, store: Store, states: dict[str, Status]) -> None:
     for planned, label in zip(plan.points, labels([planned.columns for planned in plan.points]), strict=True):
         point_id = planned.point.id
-        waiting = "partial" if store.point(point_id).count() else "new"
+        waiting = "partial" if store.point(point_id).read().records else "new"
         state = {"ok": "done", "failed": "failed"}.get(states[point_id], waiting)
         print(f"{point_id}  {state:7}  {one_line(label)}")
 

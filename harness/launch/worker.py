@@ -11,53 +11,88 @@ import signal
 import sys
 import threading
 import traceback
+from contextlib import closing
 from dataclasses import asdict
+from functools import cache
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from harness.core.errors import UserError
-from harness.core.records import LOG_FILE, Outcome
+from harness.core.records import Environment, Outcome
 from harness.launch.environment import can_continue, describe_environment
 from harness.launch.frozen_cache import FrozenModelCache
 from harness.plan.points import restore_point, stand_in_labels
-from harness.runner.job import Job, ModelCache
+from harness.runner.batches import Supervision
+from harness.runner.drift import DriftGuard
+from harness.runner.failures import exceeds, require_few_failed
+from harness.runner.job import Job
+from harness.runner.model_cache import ModelCache
+from harness.store.encoding import encode
 from harness.store.writing import PointWriter
 
 
 def serve(parent: Connection, models: ModelCache, artifacts: Path) -> None:
+    guard_for = cache(DriftGuard)
     while True:
         task = json.loads(parent.recv_bytes())
         folder = PointWriter(Path(task["folder"]))
+        supervision = Supervision(guard_for(task["patience"]), lambda batch: _tell(parent, batch=batch), task["fatal"])
+        # Bad input, such as a hook's wrong result, is refused in good order. Any other error may leave the model or
+        # its device in any state.
+        reusable = True
         try:
-            _log_to(folder.path / LOG_FILE)
-            outcome = _run(Job(restore_point(folder.path.name, task["config"]), models, artifacts), folder, parent)
-            _tell(parent, outcome=asdict(outcome))
+            _log_to(folder)
+            point = restore_point(folder.path.name, task["config"])
+            outcome = _run(Job(point, models, artifacts, supervision), folder, parent, task["max_failed"])
         except Exception as error:
-            trace = traceback.format_exc()
-            try:
-                print(trace, file=sys.stderr, flush=True)
-            finally:
-                _tell(parent, outcome=asdict(Outcome("failed", _one_line(error), trace)))
+            outcome, reusable = (
+                Outcome("failed", _one_line(error), traceback.format_exc()),
+                isinstance(error, UserError),
+            )
+        try:
+            if outcome.traceback:
+                print(outcome.traceback, file=sys.stderr, flush=True)
+        finally:
+            _tell(parent, outcome=asdict(outcome), reusable=reusable)
+        if not reusable:
             return
         gc.collect()
 
 
-def _run(job: Job, folder: PointWriter, parent: Connection) -> Outcome:
-    point = job.point
-    total = job.total if stand_in_labels(point.methods) is None else None  # a foreign file's length is not known
-    environment = describe_environment(point, total)
-    sound, stored = folder.resumable()
-    start = job.restart_index(sound) if total and can_continue(stored, environment) else 0
-    print(f"{environment.details['started']} on {environment.hardware}: from record {start}")
-    _tell(parent, environment=asdict(environment), start=start)
-    made = start
-    for records in job.records(start):
-        _tell(parent, records=[json.dumps(vars(record), separators=(",", ":")) for record in records])
-        made += len(records)
+def _run(job: Job, folder: PointWriter, parent: Connection, max_failed: float) -> Outcome:
+    if stand_in_labels(job.point.methods) is None:
+        total, environment = job.total, describe_environment(job.point, job.total, job.answer_tokens)
+    else:  # a foreign file's length is not known
+        total, environment = None, describe_environment(job.point, None, None)
+    kept = _kept_records(job, folder, environment, max_failed) if total else []
+    made, errors = len(kept), [record.get("error") or "" for record in kept if record.get("status") == "failed"]
+    print(f"{environment.details['started']} on {environment.hardware}: from record {made}")
+    _tell(parent, environment=asdict(environment), start=made)
+    with closing(job.records(made)) as batches:
+        for records in batches:
+            _tell(parent, records=list(map(encode, records)))
+            made += len(records)
+            errors += [record.error or "" for record in records if record.status == "failed"]
+            if total:
+                require_few_failed(errors, total, max_failed)
     if total is not None and made != total:
         raise RuntimeError(f"the point made {made} records, not {total}")
-    return Outcome("ok", figures=job.figures)
+    outcome = Outcome("ok", figures=job.figures)
+    encode(outcome)  # a metric that cannot be stored should fail this point, not the sweep
+    return outcome
+
+
+def _kept_records(job: Job, folder: PointWriter, now: Environment, max_failed: float) -> list[dict[str, Any]]:
+    """The stored records from which the point can go on as if it had never stopped."""
+    stored = folder.read()
+    if not can_continue(stored.environment, now):
+        return []
+    records = stored.records[: job.count_in_order(stored.records)]
+    failed = [place for place, record in enumerate(records) if record.get("status") == "failed"]
+    if failed and exceeds(len(failed), job.total, max_failed):  # they failed the point, so they get another try
+        records = records[: failed[0]]
+    return records[: job.restart_index(len(records))]
 
 
 def _tell(parent: Connection, **message: Any) -> None:
@@ -71,9 +106,9 @@ def _one_line(error: Exception) -> str:
     return first if isinstance(error, UserError) else f"{type(error).__name__}: {first}".rstrip(": ")
 
 
-def _log_to(path: Path) -> None:
+def _log_to(folder: PointWriter) -> None:
     """By descriptor, so that native code's output and a crash's stack land there too."""
-    with path.open("ab") as log:
+    with folder.open_log() as log:
         os.dup2(log.fileno(), sys.stdout.fileno())
         os.dup2(log.fileno(), sys.stderr.fileno())
 

@@ -1,6 +1,7 @@
 """The config's keys and types, drawn from the dataclasses that own them."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
@@ -20,6 +21,12 @@ from harness.core.workload import Slo, Workload
 Section = TypeVar("Section")
 
 
+def _default_patience() -> float:
+    text = os.environ.get("HARNESS_PATIENCE") or "30"
+    require(text.replace(".", "", 1).isdecimal(), f"HARNESS_PATIENCE must be a number of seconds, not {text}")
+    return float(text)
+
+
 @dataclass
 class Settings:
     """The top-level keys that say how a sweep runs. They hold for all its points and change no numbers."""
@@ -29,6 +36,9 @@ class Settings:
     output: str = "results/runs"
     devices: Any = None  # GPUs, a worker each: [0,1], all, or [[0,1],[2,3]] to span; the first GPU by default
     timeout: float | None = None  # seconds that one point may take
+    max_failed: float = 0.25  # A point fails once more than this share of its samples have.
+    # A worker waits this many seconds for a busy machine to become quiet. With 0 it measures nothing again either.
+    patience: float = field(default_factory=_default_patience)
     dry_run: bool = False
     only_failed: bool = False  # run the failed points and no others
     force: bool = False  # run finished points again

@@ -1,5 +1,6 @@
 """From a command line to every point of its sweep, each validated and each there once."""
 
+import math
 import sys
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -122,6 +123,8 @@ def _settings(configs: list[Composed]) -> Settings:
         require(same, f"{key} holds for the whole sweep, so it cannot vary; a list is written {key}=[a,b]")
     settings = build_top_level(Settings, first)
     require(settings.timeout is None or settings.timeout > 0, f"timeout must be above 0, not {settings.timeout}")
+    require(0 <= settings.max_failed <= 1, f"max_failed is a share from 0 to 1, not {settings.max_failed}")
+    require(0 <= settings.patience < math.inf, f"patience must be 0 or more seconds, not {settings.patience}")
     require(not (settings.force and settings.only_failed), "give force=true or only_failed=true, not both")
     require(settings.output, "output must name a folder")
     gpu_groups(settings.devices)

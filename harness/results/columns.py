@@ -29,11 +29,11 @@ STANDARD_METRICS = (
 )
 _HEADLINES = ("score", "ttft_ms", "tpot_ms", "tokens_per_s")
 POINT_MEASURES = (
-    *("timing", "lossless", "n", "n_failed", *_HEADLINES, "latency_ms"),
+    *("timing", "lossless", "n", "n_failed", "n_paired", *_HEADLINES, "latency_ms"),
     *("kv_bytes", "kv_peak_bytes", "peak_memory_bytes", "match_rate", "first_divergence", "active_rate"),
     *STANDARD_METRICS,
     *_with_bounds(*SPEEDUPS, "score_change"),
-    *("pairing", "baseline_drift", "length_ratio", "prompt_tokens", "new_tokens", "prepare_ms"),
+    *("pairing", "drift", "baseline_drift", "length_ratio", "prompt_tokens", "new_tokens", "prepare_ms"),
     *("empty_rate", "truncated_rate", "cut_off_rate"),
     *(column for name in (*_HEADLINES, "latency_ms") for column in bounds(name)),
     *(f"{name}_p{percentile}" for name in ("ttft_ms", "tpot_ms") for percentile in PERCENTILES),
@@ -45,9 +45,9 @@ SAMPLE_MEASURES = (
     *("timing", "lossless", "point_status", "sample_id", "repeat", "category", *_HEADLINES),
     *("batch_ms", "prepare_ms", "kv_bytes", "kv_peak_bytes", "peak_memory_bytes", "prompt_tokens", "new_tokens"),
     *("truncated", "active", "match", "first_divergence", "finish_reason", "output_text", "output_ids"),
-    *("arrival_ms", "queue_ms", "dispatch_lag_ms"),
+    *("arrival_ms", "queue_ms", "dispatch_lag_ms", "contention", "probe_ms"),
 )
-POINT_NOTES = ("baseline", "hardware", "error", "warnings", "command", "format")
+POINT_NOTES = ("baseline", "hardware", "error", "warnings", "score_caveat", "command", "format")
 SAMPLE_NOTES = ("baseline", "error", "format")
 
 FIXED = frozenset((*KEYS, *FIRST_SETTINGS, *POINT_MEASURES, *SAMPLE_MEASURES, *POINT_NOTES))
@@ -55,13 +55,13 @@ TEXT = frozenset(
     (
         *("point", "status", "model", "dataset", "method", "timing", "pairing", "point_status", "sample_id"),
         *("category", "finish_reason", "output_text", "output_ids"),
-        *("baseline", "hardware", "error", "warnings", "command"),
+        *("baseline", "hardware", "error", "warnings", "score_caveat", "command"),
     )
 )
 FLAGS = frozenset(("lossless", "truncated", "active", "match", "saturated"))
 COUNTS = frozenset(
     (
-        *("n", "n_failed", "repeat", "format", "first_divergence"),
+        *("n", "n_failed", "n_paired", "repeat", "format", "first_divergence"),
         *("prompt_tokens", "new_tokens", "kv_bytes", "kv_peak_bytes", "peak_memory_bytes"),
     )
 )

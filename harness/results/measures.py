@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.results import bootstrap
+from harness.results import bootstrap, drift
 from harness.results.bootstrap import Estimate
 from harness.results.columns import FIXED, PERCENTILES, STANDARD_METRICS, bounds
 from harness.results.samples import Samples, by_name
@@ -41,10 +41,16 @@ def measures(samples: Samples, settings: Row) -> Row:
 
 
 def _times(samples: Samples) -> Row:
-    row = spread("latency_ms", bootstrap.mean(samples.latency(samples["new_tokens"]), samples.batches))
-    row |= spread("tokens_per_s", bootstrap.ratio(samples["new_tokens"], samples["batch_ms"] / 1000, samples.batches))
+    slowdown = drift.slowdown(samples)
+
+    def mean_time(times: np.ndarray) -> Estimate:
+        return drift.Allowance(low=1 / slowdown).widen(bootstrap.mean(times, samples.batches))
+
+    row = spread("latency_ms", mean_time(samples.latency(samples["new_tokens"])))
+    pace = bootstrap.ratio(samples["new_tokens"], samples["batch_ms"] / 1000, samples.batches)
+    row |= spread("tokens_per_s", drift.Allowance(high=slowdown).widen(pace))
     for name in ("ttft_ms", "tpot_ms"):
-        row |= spread(name, bootstrap.mean(samples[name], samples.batches))
+        row |= spread(name, mean_time(samples[name]))
         row |= percentiles(name, samples.raw(name))
     decoding = np.where(samples.raw("new_tokens") > 1, samples.raw("tpot_ms") * (samples.raw("new_tokens") - 1), 0)
     return row | percentiles("latency_ms", samples.raw("ttft_ms") + decoding)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from harness.results import bootstrap
+from harness.results import bootstrap, drift
 from harness.results.measures import Row, average, spread
 from harness.results.samples import Record, Samples, record_key
 
@@ -34,6 +34,7 @@ def compare_outputs(samples: Samples, baseline: Samples, lossless: bool) -> Row:
         change = bootstrap.bounded_mean(ours - theirs, -100, 100, float(reach))
     their_lengths = baseline.aligned(baseline["new_tokens"], samples.place)
     return {
+        "n_paired": len(samples.place.keys() & baseline.place.keys()),
         "match_rate": match_rate,
         "first_divergence": min((place for _, place in matches if place is not None), default=None),
         "length_ratio": _pooled(samples["new_tokens"], their_lengths),
@@ -53,9 +54,11 @@ def interleaved_baseline(samples: Samples) -> Samples | None:
 
 def compare_times(samples: Samples, baseline: Samples) -> Row:
     """Each speed-up is the baseline's summed time over the point's, on the samples that both have."""
+    allowance = drift.allowance(samples, baseline)
 
     def speedup(theirs: np.ndarray, ours: np.ndarray) -> bootstrap.Estimate:
-        return bootstrap.ratio(baseline.aligned(theirs, samples.place), ours, samples.batches)
+        estimate = bootstrap.ratio(baseline.aligned(theirs, samples.place), ours, samples.batches)
+        return allowance.widen(estimate) if allowance else estimate
 
     lengths = baseline.aligned(baseline["new_tokens"], samples.place)
     row = spread("speedup", speedup(baseline.latency(baseline["new_tokens"]), samples.latency(lengths)))
@@ -64,10 +67,10 @@ def compare_times(samples: Samples, baseline: Samples) -> Row:
     longer = _pooled(samples["new_tokens"], lengths)
     if longer and abs(longer - 1) <= _MOST_LENGTH_CHANGE_FOR_THROUGHPUT:
         row |= spread("throughput_speedup", speedup(baseline["batch_ms"] * longer, samples["batch_ms"]))
-    return row | {"baseline_drift": drift(baseline)}
+    return row | {"drift": allowance.share if allowance else None, "baseline_drift": spread_of_repeats(baseline)}
 
 
-def drift(samples: Samples) -> float | None:
+def spread_of_repeats(samples: Samples) -> float | None:
     """By what share the slowest repeat's time per token exceeds the fastest's."""
     repeats = np.nan_to_num(samples.raw("repeat"))
     times, tokens = samples.raw("batch_ms"), samples.raw("new_tokens")

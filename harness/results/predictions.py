@@ -41,7 +41,8 @@ def read_runs(folders: list[PointFolder]) -> tuple[dict[str, Setting], list[str]
     settings: dict[str, Setting] = {}
     left_out = []
     for folder in folders:
-        point, status = folder.point(), folder.status()
+        contents = folder.read()
+        point, status = contents.point, contents.status
         records = folder.samples() if status == "ok" else []
         predictions = [prediction for record in records if (prediction := _prediction(record))]
         if not predictions:

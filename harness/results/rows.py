@@ -11,6 +11,7 @@ import orjson
 
 from harness.core.records import SampleRecord
 from harness.results import pairing
+from harness.results.caveats import score_caveats
 from harness.results.columns import FIRST_SETTINGS, FIXED, SAMPLE_MEASURES, SPEEDUPS, TABLE_FORMAT
 from harness.results.load_metrics import load_metrics, saturation
 from harness.results.measures import Row, measures, metric_column
@@ -55,6 +56,7 @@ def point_rows(pair: Pair, by: str | None = None) -> Iterator[Row]:
             row |= _own_baseline(row, samples) if pair.baseline is run else _comparison(pair, samples)
             if beside := pairing.interleaved_baseline(samples):
                 row |= pairing.compare_times(samples, beside) | {"pairing": "interleaved"}
+            row["score_caveat"] = "; ".join(score_caveats(pair, samples)) or None
             row["warnings"] = "; ".join(warnings(row, pair, samples)) or None
         for name, value in run.outcome.figures.items() if run.outcome else ():
             row.setdefault(metric_column(name, settings(run)), value)
@@ -112,7 +114,10 @@ def _own_baseline(row: Row, samples: Samples) -> Row:
     measured = dict(zip(SPEEDUPS, ("latency_ms", "ttft_ms", "tpot_ms", "tokens_per_s"), strict=True))
     measured |= {"match_rate": "new_tokens", "length_ratio": "new_tokens"}
     ones = {name: 1.0 for name, source in measured.items() if row[source] is not None}
-    return ones | {"score_change": None if row["score"] is None else 0.0, "baseline_drift": pairing.drift(samples)}
+    return ones | {
+        "score_change": None if row["score"] is None else 0.0,
+        "baseline_drift": pairing.spread_of_repeats(samples),
+    }
 
 
 def _comparison(pair: Pair, samples: Samples) -> Row:

@@ -1,6 +1,6 @@
 """Finds the points of some results folders, merges them, and gives each its baseline."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -10,7 +10,7 @@ from harness.core.records import Environment, Outcome, PointRecord
 from harness.results.columns import BASELINE_METHOD
 from harness.results.load_metrics import arrival_blocks
 from harness.results.samples import Record, Samples, batch_numbers
-from harness.store.reading import EXPECTED_RECORDS, Damaged, PointFolder
+from harness.store.reading import PointFolder
 
 
 @dataclass(eq=False)
@@ -24,13 +24,8 @@ class Run:
 
     @classmethod
     def open(cls, folder: PointFolder) -> "Run":
-        run = cls(folder, PointRecord(folder.path.name, None, {}, {}, []))
-        try:
-            run.point = folder.point()
-            run.environment, run.outcome = folder.environment(), folder.outcome()
-        except Damaged as error:
-            run.outcome = Outcome("failed", str(error))
-        return run
+        contents = folder.read(with_records=False)
+        return cls(folder, contents.point, contents.environment, contents.outcome)
 
     @property
     def status(self) -> str:
@@ -52,14 +47,9 @@ class Run:
 
     def records(self) -> list[Record]:
         """Reading them can lower the status: a log may be damaged, or have lost lines since the point finished."""
-        try:
-            records = self.folder.sample_dicts()
-        except Damaged as error:
-            self.outcome = Outcome("failed", str(error))
-            return []
-        if self.status == "ok" and len(records) < (self.detail(EXPECTED_RECORDS) or 0):
-            self.outcome = None
-        return records
+        contents = self.folder.read()
+        self.outcome = contents.outcome
+        return contents.records
 
     def samples(self, records: list[Record]) -> Samples:
         if self.setting("arrivals"):
@@ -77,6 +67,7 @@ class Pair:
 
 def merged(runs: Iterable[Run]) -> list[Run]:
     """One run for each point and kind of hardware: the first that finished, or else the first."""
+    runs = _verified_where_several(runs)
     kept: dict[str, list[Run]] = defaultdict(list)
     for run in sorted(runs, key=lambda run: (run.status != "ok", run.hardware is None)):
         others = kept[run.point.point]
@@ -88,7 +79,7 @@ def merged(runs: Iterable[Run]) -> list[Run]:
 def pairs(runs: list[Run], baselines: list[Run]) -> Iterator[Pair]:
     """Reads one point at a time, in an order that reads each baseline once, so memory stays flat."""
     candidates: dict[str | None, list[Run]] = defaultdict(list)
-    for run in baselines:
+    for run in _verified_where_several(baselines):
         candidates[run.point.point].append(run)
 
     @lru_cache(maxsize=4)
@@ -100,6 +91,16 @@ def pairs(runs: list[Run], baselines: list[Run]) -> Iterator[Pair]:
         baseline = _nearest(run, candidates[run.baseline_id])
         records, samples = read(baseline) if baseline else ([], None)
         yield Pair(run, records if baseline is run else run.records(), baseline, samples)
+
+
+def _verified_where_several(runs: Iterable[Run]) -> list[Run]:
+    """Reads the logs of points that ran more than once, so that a damaged run does not hide a sound one."""
+    runs = list(runs)
+    counts = Counter(run.point.point for run in runs)
+    for run in runs:
+        if counts[run.point.point] > 1:
+            run.records()
+    return runs
 
 
 def _nearest(run: Run, baselines: list[Run]) -> Run | None:

@@ -3,12 +3,16 @@
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
+from harness.results.caveats import truncation
+from harness.results.drift import slowdown
 from harness.results.load_warnings import load_warnings
 from harness.results.measures import Row
 from harness.results.runs import Pair, Run
-from harness.results.samples import Samples
+from harness.results.samples import Samples, is_ok
 
 _MOST_HOURS_APART = 12
+_NOTABLE_DRIFT = 0.2
+_REMEDY = "set interleave=true, or rerun with force=true on a quieter machine"
 
 
 def warnings(row: Row, pair: Pair, samples: Samples) -> Iterator[str]:
@@ -19,7 +23,15 @@ def warnings(row: Row, pair: Pair, samples: Samples) -> Iterator[str]:
             f"the earliest at token {row['first_divergence']}"
         )
     if row["n_failed"]:
-        yield f"{row['n_failed']} of its samples failed and are left out"
+        cause = next(record.get("error") for record in pair.records if not is_ok(record))
+        yield f"{row['n_failed']} of its samples failed and are left out ({cause})"
+    if pair.baseline_samples and (paired := row.get("n_paired")) is not None:
+        lost = len(pair.baseline_samples.batch_of) > len(pair.baseline_samples) and paired < row["n"]
+        if row["n_failed"] or lost:
+            reason = "some of the baseline's samples failed, so " * lost
+            yield f"{reason}it is compared on the {paired} sample{'s' * (paired != 1)} that both sides have"
+    if caveat := row["score_caveat"] or truncation(samples):
+        yield caveat
     if not pair.records:
         yield "it has no samples"
     if len(samples.outputs) < len(samples.records):
@@ -35,6 +47,10 @@ def warnings(row: Row, pair: Pair, samples: Samples) -> Iterator[str]:
         yield "no speed-up: its baseline ran on other hardware"
     if pair.baseline and row.get("pairing") == "separate":
         yield from _separate_timing(row, pair.run, pair.baseline)
+    if (row.get("drift") or 0) > _NOTABLE_DRIFT:
+        yield "the machine's speed changed between it and its baseline, so its intervals are widened: " + _REMEDY
+    elif slowdown(samples) - 1 > _NOTABLE_DRIFT:
+        yield "other processes held it up, so its times may be too long: rerun with force=true on a quieter machine"
 
 
 def _separate_timing(row: Row, run: Run, baseline: Run) -> Iterator[str]:

@@ -1,10 +1,12 @@
 """Runs one point and makes its records. torch is imported only once a model is needed."""
 
+import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile, zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +19,7 @@ from harness.core.records import SampleRecord
 from harness.core.request import Completion, Request
 from harness.runner.answers import score_answer
 from harness.runner.backends import open_backend
+from harness.runner.batches import BatchRunner, Measured, Supervision
 from harness.runner.load import UnderLoad
 from harness.runner.model_cache import ModelCache
 from harness.runner.timings import Timings, timings
@@ -30,11 +33,13 @@ _SEAMS_THAT_ALTER_KV = {Seam.CONTEXT, Seam.TRANSPORT, Seam.KEEP}
 
 
 class Job:
-    def __init__(self, point: Point, models: ModelCache, artifacts: Path) -> None:
+    def __init__(
+        self, point: Point, models: ModelCache, artifacts: Path, supervision: Supervision | None = None
+    ) -> None:
         self.point = point
         self.artifacts = artifacts  # shared between points, for what is costly to make again
         self.figures: dict[str, Scalar] = {}  # per-point columns
-        self._models = models
+        self._models, self._supervision = models, supervision or Supervision()
 
     @cached_property
     def source(self) -> "ModelSource":
@@ -81,14 +86,35 @@ class Job:
         """Under load a repeat cannot be divided, since its requests delay one another."""
         return len(self.samples) if self.point.workload.under_load else self.point.workload.batch_size
 
+    @property
+    def _batch_count(self) -> int:
+        return math.ceil(len(self.samples) / self._batch_size)
+
+    @property
+    def _carries_state(self) -> bool:
+        return self.point.backend.carries_state or any(method.carries_state for method in self.point.methods)
+
+    @property
+    def answer_tokens(self) -> int:
+        """The most tokens that the data set itself allows for an output."""
+        return max(sample.max_new_tokens for sample in self.samples)
+
+    def count_in_order(self, stored: Sequence[dict[str, Any]]) -> int:
+        """How many stored records, from the first on, are those that a run makes."""
+        due = ((sample.id, repeat) for repeat in range(self.point.workload.repeats) for sample in self.samples)
+        matches = (
+            (record["sample_id"], record.get("repeat", 0)) == key for record, key in zip(stored, due, strict=False)
+        )
+        return sum(takewhile(bool, matches))
+
     def restart_index(self, done: int) -> int:
         """How many stored records lead to the same rest as an uninterrupted run: whole batches, or whole repeats."""
         repeats, within = divmod(min(done, self.total), len(self.samples))
-        if self.point.backend.carries_state or any(method.carries_state for method in self.point.methods):
+        if self._carries_state:
             within = 0
         return repeats * len(self.samples) + within - within % self._batch_size
 
-    def records(self, start: int = 0) -> Iterator[list[SampleRecord]]:
+    def records(self, start: int = 0) -> Generator[list[SampleRecord], None, None]:
         """The records from the `start`-th on, a batch at a time."""
         for method in self.point.methods:
             if (replayed := method.replay(self)) is not None:
@@ -97,11 +123,10 @@ class Job:
         if start >= self.total:
             return
         first_repeat, skipped = divmod(start, len(self.samples))
-        with self._started() if self.point.backend.is_engine else self._opened() as backend:
+        with self._started() as runner:
             for repeat in range(first_repeat, self.point.workload.repeats):
-                backend.reset()
-                for turn, requests in enumerate(self._batches(skipped), start=repeat):
-                    yield self._measure(backend, requests, repeat, baseline_first=turn % 2 == 0)
+                for measured in runner.repeat(repeat, skipped // self._batch_size):
+                    yield self._records(measured, repeat)
                 skipped = 0
 
     def run_with(self, runtimes: "Sequence[Runtime]") -> list[SampleRecord]:
@@ -109,86 +134,88 @@ class Job:
         from harness.backends.engine import EngineBackend
 
         backend = self._loaded(EngineBackend(self.engine, self.point.workload, runtimes))
-        backend.warm_up(next(self._batches()))
+        backend.warm_up(self._requests(0))
         backend.reset()
-        return [record for requests in self._batches() for record in self._records(backend.generate(requests), 0)]
+        batches = (backend.generate(self._requests(number)) for number in range(self._batch_count))
+        return [record for batch in batches for record in self._records(Measured(batch), 0)]
 
     @contextmanager
-    def _started(self) -> Iterator[Backend]:
+    def _started(self) -> Iterator[BatchRunner]:
+        point, supervision = self.point, self._supervision
+        if not point.backend.is_local:
+            supervision = replace(supervision, guard=None)  # this machine's speed says nothing about the server's
+        with ExitStack() as stack:
+            if point.backend.is_engine:
+                engine, began = self.engine, time.perf_counter()
+                backend = self._engine_backend(engine, stack)
+            else:
+                opened = open_backend(point.backend, point.workload, self.source, self.requests, self._models.spread)
+                backend, began = stack.enter_context(opened), time.perf_counter()
+            runner = BatchRunner(
+                self._loaded(backend),
+                self._baseline(),
+                self._requests,
+                self._batch_count,
+                self._carries_state,
+                supervision,
+            )
+            runner.warm_up()
+            self.figures["setup_ms"] = (time.perf_counter() - began) * 1e3
+            if point.backend.is_engine:
+                engine.device.release()
+            if supervision.guard:
+                # A probe on the GPU would take memory from a server.
+                supervision.guard.watch(point.workload.device if point.backend.is_engine else "cpu")
+            yield runner
+
+    def _engine_backend(self, engine: "Engine", stack: ExitStack) -> Backend:
         from harness.backends.engine import EngineBackend
 
-        engine, point = self.engine, self.point
-        with ExitStack() as stack:
-            began = time.perf_counter()
-            runtimes: list[Runtime] = []
-            # The owner of the weights comes first: the others may need the model in order to start.
-            for method in sorted(point.methods, key=lambda method: Seam.WEIGHTS not in method.seams):
-                with engine.attached(tuple(runtimes)):
-                    runtimes.append(method.start(self))
-                stack.callback(runtimes[-1].close)
-            alters_kv = any(method.seams & _SEAMS_THAT_ALTER_KV and not method.lossless for method in point.methods)
-            compares = point.workload.kl and alters_kv
-            backend = self._loaded(EngineBackend(engine, point.workload, runtimes, compares))
-            backend.warm_up(next(self._batches()))
-            if self._twin is not None:
-                self._twin.warm_up(next(self._batches()))
-            self.figures["setup_ms"] = (time.perf_counter() - began) * 1e3
-            engine.device.release()
-            yield backend
-
-    @contextmanager
-    def _opened(self) -> Iterator[Backend]:
-        """Another back end than our engine."""
         point = self.point
-        with open_backend(point.backend, point.workload, self.source, self.requests, self._models.spread) as opened:
-            began = time.perf_counter()
-            backend = self._loaded(opened)
-            backend.warm_up(next(self._batches()))
-            self.figures["setup_ms"] = (time.perf_counter() - began) * 1e3
-            yield backend
+        runtimes: list[Runtime] = []
+        # The owner of the weights comes first: the others may need the model in order to start.
+        for method in sorted(point.methods, key=lambda method: Seam.WEIGHTS not in method.seams):
+            with engine.attached(tuple(runtimes)):
+                runtimes.append(method.start(self))
+            stack.callback(runtimes[-1].close)
+        alters_kv = any(method.seams & _SEAMS_THAT_ALTER_KV and not method.lossless for method in point.methods)
+        return EngineBackend(engine, point.workload, runtimes, point.workload.kl and alters_kv)
 
     def _loaded(self, backend: Backend) -> Backend:
         return UnderLoad(backend, self.point.workload) if self.point.workload.under_load else backend
 
-    @cached_property
-    def _twin(self) -> Backend | None:
+    def _baseline(self) -> Backend | None:
         """The baseline, where it is timed beside the method."""
         from harness.backends.engine import EngineBackend
 
         if not (self.point.workload.interleave and self.point.methods):
             return None
         baseline = replace(self.point, methods=(), workload=self.point.workload.for_baseline())
-        engine = self.engine if self._twin_shares_model else ModelCache(self._models.spread).engine(baseline)[0]
+        engine = self.engine if self._baseline_shares_model else ModelCache(self._models.spread).engine(baseline)[0]
         return self._loaded(EngineBackend(engine, baseline.workload))
 
     @property
-    def _twin_shares_model(self) -> bool:
+    def _baseline_shares_model(self) -> bool:
         return ModelCache.key(replace(self.point, methods=())) == ModelCache.key(self.point)
 
-    def _batches(self, skipped: int = 0) -> Iterator[list[Request]]:
+    def _requests(self, batch: int) -> list[Request]:
         size = self._batch_size
-        for start in range(skipped, len(self.samples), size):
-            yield [self.prompter.request(sample) for sample in self.samples[start : start + size]]
+        return [self.prompter.request(sample) for sample in self.samples[batch * size : (batch + 1) * size]]
 
-    def _measure(
-        self, backend: Backend, requests: list[Request], repeat: int, baseline_first: bool
-    ) -> list[SampleRecord]:
-        paired = self._time_twin(requests) if baseline_first else None
-        records = self._records(backend.generate(requests), repeat)
-        for record, times in zip(records, paired or self._time_twin(requests), strict=False):
-            record.paired = times or None
-            if not self._twin_shares_model:
+    def _records(self, measured: Measured, repeat: int) -> list[SampleRecord]:
+        under_load = self.point.workload.under_load
+        own = zip(measured.completions, timings(measured.completions, under_load), strict=True)
+        records = [self._record(completion, times, repeat) for completion, times in own]
+        for record, paired in zip_longest(records, timings(measured.baseline, under_load)):
+            if record.status == "ok":
+                record.paired, record.contention, record.probe_ms = (
+                    paired or None,
+                    measured.contention,
+                    measured.probe_ms,
+                )
+            if paired is not None and not self._baseline_shares_model:
                 record.peak_memory_bytes = None  # a second model was in memory
         return records
-
-    def _time_twin(self, requests: list[Request]) -> list[dict[str, Any]]:
-        if self._twin is None:
-            return []
-        return timings(self._twin.generate(requests), self.point.workload.under_load)
-
-    def _records(self, batch: list[Completion], repeat: int) -> list[SampleRecord]:
-        times = timings(batch, self.point.workload.under_load)
-        return [self._record(completion, own, repeat) for completion, own in zip(batch, times, strict=True)]
 
     def _record(self, completion: Completion, times: Timings, repeat: int) -> SampleRecord:
         request = completion.request

@@ -1,43 +1,78 @@
-"""Reads a point's folder. Imports no pandas, so that the launcher starts quickly."""
+"""Reads a point's folder, and decides its state for every command. Imports no pandas, so that sweeps start quickly."""
 
-import json
-from dataclasses import dataclass, fields
+import errno
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-import orjson
-
 from harness.core.errors import UserError, require
-from harness.core.records import (
-    ENVIRONMENT_FILE,
-    FORMAT,
-    OUTCOME_FILE,
-    POINT_FILE,
-    SAMPLES_FILE,
-    Environment,
-    Outcome,
-    PointRecord,
-    SampleRecord,
-)
+from harness.core.records import EXPECTED_RECORDS, Environment, Outcome, PointRecord, SampleRecord
+from harness.store.encoding import Damaged, decode
 
-EXPECTED_RECORDS = "records"  # the key, in an Environment's details, of the number of records that the point makes
+POINT_FILE = "point.json"
+ENVIRONMENT_FILE = "environment.json"
+SAMPLES_FILE = "samples.jsonl"
+OUTCOME_FILE = "outcome.json"
+LOG_FILE = "log.txt"
+RECORD_FILES = (POINT_FILE, ENVIRONMENT_FILE, SAMPLES_FILE, OUTCOME_FILE)
+
+_POINT_ID = re.compile(r"[0-9a-f]{16}")
 
 Status = Literal["ok", "failed", "incomplete"]
 Record = TypeVar("Record", PointRecord, Environment, Outcome, SampleRecord)
 
 
-class Damaged(UserError):
-    """A stored file is not what harness wrote. A file of a newer format is a plain UserError."""
+@dataclass
+class Contents:
+    """What is sound in a point's folder. A damaged point has a failed outcome, which names the damage."""
+
+    point: PointRecord
+    environment: Environment | None = None
+    outcome: Outcome | None = None
+    records: list[dict[str, Any]] = field(default_factory=list)  # as plain JSON, up to the first damaged line
+
+    @property
+    def status(self) -> Status:
+        return self.outcome.status if self.outcome else "incomplete"
+
+    @property
+    def expected_records(self) -> int | None:
+        return self.environment.details.get(EXPECTED_RECORDS) if self.environment else None
 
 
 @dataclass(frozen=True)
 class PointFolder:
     path: Path
 
+    def read(self, with_records: bool = True) -> Contents:
+        """Never raises for damage. Without the records it is quicker, but the status may be better than it should."""
+        contents = Contents(PointRecord(self.path.name, None, {}, {}, []))
+        try:
+            if any((self.path / name).exists() for name in RECORD_FILES):
+                contents.point = self.point()
+            # The outcome is written last, so it is read before the rest: the point may be finishing just now.
+            contents.outcome = self.outcome()
+            contents.environment = self.environment()
+            if contents.status == "ok" and contents.environment is None:
+                raise Damaged(f"{self.path} has no {ENVIRONMENT_FILE}")
+            if with_records:
+                self._add_records(contents)
+        except Damaged as error:
+            contents.outcome = Outcome("failed", str(error))
+        return contents
+
+    def status(self) -> Status:
+        return self.read().status
+
     def point(self) -> PointRecord:
         record = self._read(PointRecord, POINT_FILE)
         if record is None:
             raise Damaged(f"{self.path} has no {POINT_FILE}")
+        if record.point != self.path.name and _POINT_ID.fullmatch(self.path.name):
+            raise Damaged(f"{self.path / POINT_FILE} is damaged: it describes another point")
         return record
 
     def environment(self) -> Environment | None:
@@ -46,30 +81,34 @@ class PointFolder:
     def outcome(self) -> Outcome | None:
         return self._read(Outcome, OUTCOME_FILE)
 
-    def status(self) -> Status:
-        outcome = self.outcome()
-        return outcome.status if outcome else "incomplete"
-
-    def sample_lines(self) -> list[bytes]:
-        """The whole lines of the sample log, unparsed and without their newlines."""
-        *lines, tail = (self._bytes(SAMPLES_FILE) or b"").split(b"\n")
-        # A kill can tear the last line, but not that of a point which went on to finish.
-        return [*lines, tail] if tail and self.status() == "ok" else lines
-
-    def sample_dicts(self) -> list[dict[str, Any]]:
-        """The records as plain JSON, which is quicker than `samples`."""
-        path = self.path / SAMPLES_FILE
-        return [_parse(line, path, number) for number, line in enumerate(self.sample_lines(), 1) if line.strip()]
-
     def samples(self) -> list[SampleRecord]:
-        records = [_build(SampleRecord, values, self.path / SAMPLES_FILE) for values in self.sample_dicts()]
+        outcome = self.outcome()
+        finished = outcome is not None and outcome.status == "ok"
+        records = [_build(SampleRecord, values) for values in self._sample_values(finished)]
         for record in records:
-            record.ratios = {name: (top, bottom) for name, (top, bottom) in record.ratios.items()}
+            record.ratios = {name: (pair[0], pair[1]) for name, pair in record.ratios.items() if pair}
         return records
 
+    def _add_records(self, contents: Contents) -> None:
+        for values in self._sample_values(finished=contents.status == "ok"):
+            contents.records.append(values)
+        count, expected = len(contents.records), contents.expected_records
+        if expected is not None and count > expected:
+            raise Damaged(f"{self.path / SAMPLES_FILE} is damaged: it has {count} records, not {expected}")
+        if expected is not None and count < expected and contents.status == "ok":
+            contents.outcome = None
+
+    def _sample_values(self, finished: bool) -> Iterator[dict[str, Any]]:
+        *lines, tail = (self._bytes(SAMPLES_FILE) or b"").split(b"\n")
+        path = self.path / SAMPLES_FILE
+        # A kill can tear the last line, but not that of a point which went on to finish.
+        for number, line in enumerate([*lines, tail] if finished else lines, 1):
+            if line.strip():
+                yield decode(SampleRecord, line, f"{path}, line {number},")
+
     def _read(self, kind: type[Record], name: str) -> Record | None:
-        content, path = self._bytes(name), self.path / name
-        return None if content is None else _build(kind, _parse(content, path), path)
+        content = self._bytes(name)
+        return None if content is None else _build(kind, decode(kind, content, str(self.path / name)))
 
     def _bytes(self, name: str) -> bytes | None:
         try:
@@ -77,41 +116,25 @@ class PointFolder:
         except FileNotFoundError:
             return None
         except OSError as error:
-            raise UserError(f"cannot read {self.path / name}: {error.strerror}") from error
+            # A file that may not be read can still be sound, so it must not be made again.
+            kind = Damaged if error.errno in (errno.EISDIR, errno.ELOOP) else UserError
+            raise kind(f"cannot read {self.path / name}: {error.strerror}") from error
 
 
 def point_folders(directory: Path | str) -> list[PointFolder]:
     """The points of a results folder, by name; or the one point that `directory` is. Hidden folders are skipped."""
     root = Path(directory).expanduser()
     require(root.is_dir(), f"no results folder at {root}")
-    if (root / POINT_FILE).is_file():
+    if _is_point(root):
         return [PointFolder(root)]
-    return [PointFolder(path.parent) for path in sorted(root.glob(f"[!.]*/{POINT_FILE}"))]
+    return [PointFolder(path) for path in sorted(root.glob("[!.]*")) if _is_point(path)]
 
 
-def _parse(content: bytes, path: Path, line: int | None = None) -> dict[str, Any]:
-    try:
-        values = _loads(content)
-        newer = values["format"] > FORMAT
-    except (ValueError, TypeError, KeyError) as error:
-        where = f"{path}, line {line}," if line else path
-        raise Damaged(f"{where} is damaged: it is not a JSON object with a format number") from error
-    if newer:
-        raise UserError(f"{path} has format {values['format']}, and this harness reads up to {FORMAT}: upgrade harness")
-    return values
+def _is_point(path: Path) -> bool:
+    """One that has lost its point.json is known by its name."""
+    names = RECORD_FILES if _POINT_ID.fullmatch(path.name) else (POINT_FILE,)
+    return any(os.path.lexists(path / name) for name in names)
 
 
-def _loads(content: bytes) -> Any:
-    """orjson is three times as quick, but refuses the NaN that Python writes for a figure that has no value."""
-    try:
-        return orjson.loads(content)
-    except orjson.JSONDecodeError:
-        return json.loads(content)
-
-
-def _build(kind: type[Record], values: dict[str, Any], path: Path) -> Record:
-    """Unknown keys are dropped, so that a field can be added without a new format."""
-    try:
-        return kind(**{field.name: values[field.name] for field in fields(kind) if field.name in values})
-    except TypeError as error:
-        raise Damaged(f"{path} is damaged: {error}") from error
+def _build(kind: type[Record], values: dict[str, Any]) -> Record:
+    return kind(**{each.name: values[each.name] for each in fields(kind) if each.name in values})

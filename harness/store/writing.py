@@ -1,29 +1,31 @@
 """Writes the results folder. Every write to a point happens under that point's lock."""
 
-import json
+import fcntl
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 from filelock import BaseFileLock, FileLock, Timeout
 
 from harness.core.errors import UserError
-from harness.core.records import (
+from harness.core.records import Environment, Outcome, PointRecord
+from harness.store.encoding import Record, encode
+from harness.store.reading import (
     ENVIRONMENT_FILE,
     LOG_FILE,
     OUTCOME_FILE,
     POINT_FILE,
+    RECORD_FILES,
     SAMPLES_FILE,
-    Environment,
-    Outcome,
-    PointRecord,
+    PointFolder,
 )
-from harness.store.reading import EXPECTED_RECORDS, Damaged, PointFolder, Status
 
+_LOG_TAIL_BYTES = 16_000
 _GLANCE_S = 0.1  # longer than another process holds a lock just to look at a point
 
 
@@ -37,63 +39,50 @@ def writing(path: Path) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class PointWriter(PointFolder):
-    """A point's folder as the launcher sees it: what is damaged counts as missing, and is made again."""
+    """A point's folder as the launcher sees it. What is damaged is made again."""
 
-    def state(self) -> Status:
-        try:
-            status = self.status()
-            if status == "ok":
-                self.point()
-                return "ok" if self.count() >= (self.expected() or 0) else "incomplete"
-        except Damaged:
-            return "incomplete"
-        return status
-
-    def count(self) -> int:
-        """Whole lines of the sample log."""
-        return (self._bytes(SAMPLES_FILE) or b"").count(b"\n")
-
-    def expected(self) -> int | None:
-        environment = self.environment()
-        return environment.details.get(EXPECTED_RECORDS) if environment else None
-
-    def failed_at(self) -> int | None:
-        """Tells one failure from the next."""
-        with suppress(FileNotFoundError):
-            return (self.path / OUTCOME_FILE).stat().st_mtime_ns if self.state() == "failed" else None
+    def ended_at(self) -> int | None:
+        """When an outcome was last stored, which tells one ending from the next."""
+        with suppress(OSError):
+            return (self.path / OUTCOME_FILE).stat().st_mtime_ns
         return None
-
-    def resumable(self) -> tuple[int, Environment | None]:
-        """How many records are sound from the first on, and where they were made."""
-        sound = 0
-        try:
-            environment = self.environment()
-        except Damaged:
-            return 0, None
-        with suppress(ValueError):
-            for line in (self._bytes(SAMPLES_FILE) or b"").split(b"\n")[:-1]:
-                json.loads(line)
-                sound += 1
-        return sound, environment
 
     def plan(self, record: PointRecord) -> None:
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
+            for path in (self.path / name for name in (*RECORD_FILES, LOG_FILE)):
+                if path.is_symlink() and not path.is_file():
+                    path.unlink()
+                elif path.is_dir():
+                    shutil.rmtree(path)
             self._replace(POINT_FILE, record, durable=False)
 
-    def reopen(self) -> Path:
-        """Makes the point incomplete, and returns its log."""
-        with writing(self.path):
+    def reopen(self) -> int:
+        """Makes the point incomplete, and returns the length of its log."""
+        with writing(self.path), self.open_log() as log:
             (self.path / OUTCOME_FILE).unlink(missing_ok=True)
-            (self.path / LOG_FILE).touch()
+            return log.tell()
+
+    @property
+    def log(self) -> Path:
         return self.path / LOG_FILE
+
+    def open_log(self) -> BinaryIO:
+        return self.log.open("ab")
+
+    def log_tail(self, since: int) -> str:
+        """The end of what the log has gained since it had this length."""
+        with self.log.open("rb") as log:
+            log.seek(max(since, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
+            return log.read().decode(errors="replace")
 
     def begin(self, environment: Environment, kept: int) -> None:
         """Cuts the log first, so that no record is ever stored under another's environment."""
         with writing(self.path):
             with (self.path / SAMPLES_FILE).open("a+b") as file:
                 file.seek(0)
-                file.truncate(sum(len(file.readline()) for _ in range(kept)))
+                lines = [*islice((line for line in file if line.strip()), kept)]
+                file.truncate(file.tell() if lines else 0)
             self._replace(ENVIRONMENT_FILE, environment)
 
     def append(self, lines: list[str]) -> None:
@@ -110,10 +99,10 @@ class PointWriter(PointFolder):
                     file.write(f"failed: {outcome.error}\n")
             self._replace(OUTCOME_FILE, outcome)
 
-    def _replace(self, name: str, record: Any, durable: bool = True) -> None:
+    def _replace(self, name: str, record: Record, durable: bool = True) -> None:
         draft = self.path / f".{name}.new"
         with draft.open("w", encoding="utf-8") as file:
-            file.write(json.dumps(asdict(record), indent=1) + "\n")
+            file.write(encode(record, indent=1) + "\n")
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
@@ -127,6 +116,11 @@ class Store:
     @property
     def artifacts(self) -> Path:
         return self.root / "artifacts"
+
+    def make_artifacts(self) -> Path:
+        with writing(self.artifacts):
+            self.artifacts.mkdir(exist_ok=True)
+        return self.artifacts
 
     def point(self, point_id: str) -> PointWriter:
         return PointWriter(self.root / point_id)
@@ -147,12 +141,13 @@ class Store:
         return lock
 
     def is_running(self, point_id: str) -> bool:
-        if not self._lock_file(point_id).exists():
-            return False
-        lock = self.claim(point_id)
-        if lock is not None:
-            lock.release()
-        return lock is None
+        """Whether a process holds the point's lock. It writes nothing, so that it works on a read-only folder."""
+        try:
+            with self._lock_file(point_id).open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
     def prepare(self, record: PointRecord, force: bool) -> None:
         """Readies a point's folder. If another process holds the point, that one has done so."""
@@ -162,7 +157,7 @@ class Store:
         try:
             self.promote(record.point)
             folder = self.point(record.point)
-            finished = folder.state() == "ok"
+            finished = folder.status() == "ok"
             if force:
                 self._remove(self.replacement(record.point).path)
             if force and finished:
@@ -177,7 +172,7 @@ class Store:
     def promote(self, point_id: str) -> None:
         """Puts a finished replacement in the point's place. If a kill stops it halfway, the next call completes it."""
         folder, replacement = self.point(point_id), self.replacement(point_id)
-        if replacement.state() == "ok":
+        if replacement.status() == "ok":
             self._remove(folder.path, then_move=replacement.path)
 
     def _remove(self, path: Path, then_move: Path | None = None) -> None:

@@ -7,7 +7,8 @@ import pytest
 from benchmarks.simulated import simulate, write_point
 from harness.core.errors import UserError
 from harness.core.records import SampleRecord
-from harness.store.reading import Damaged, PointFolder, point_folders
+from harness.store.encoding import Damaged
+from harness.store.reading import PointFolder, point_folders
 
 
 def test_records_come_back_as_they_were_written(tmp_path):

@@ -1,0 +1,118 @@
+"""Keeps a machine's changing speed out of the times: waits for quiet, and measures a disturbed batch again.
+
+An attempt is chosen by the conditions under which it ran, never by its own time, which would favour lucky runs.
+"""
+
+import math
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from harness.runner.machine import ContentionMeter, probe_ms
+
+_MOST_CONTENTION = 0.02
+_MOST_CONTENTION_IN_A_PROBE = 0.15  # a probe is so short that one interruption is a large share of it
+_MOST_PROBE_SLOWDOWN = 1.3
+_PROBE_EVERY_S = 1.0
+_PAUSE_S = 0.1
+_MOST_ATTEMPTS = 6
+_MOST_EXTRA_TIME = 2.0  # the time spent waiting and measuring again, over all other time, once patience is used up
+_REMEMBERED_PROBES = 200
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Attempt(Generic[Result]):
+    result: Result
+    contention: float  # the share of its time in which other processes held it up
+    probe_ms: float  # the mean of the probes before and after it
+    seconds: float
+
+
+class DriftGuard:
+    """One serves all of a worker's points, so that it knows the machine's usual speed.
+
+    It waits up to `patience_s` for a busy machine to become quiet. If that is in vain, it neither waits nor repeats
+    anything until it has seen the machine quiet again.
+    """
+
+    def __init__(self, patience_s: float) -> None:
+        self._patience_s = patience_s
+        self._began, self._extra_s = time.monotonic(), 0.0
+        self._gave_up = False
+        self._device = "cpu"
+        self._probes_ms: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_REMEMBERED_PROBES))
+        self._probed_at, self._latest_ms, self._quiet = -math.inf, math.nan, True
+
+    def watch(self, device: str) -> None:
+        """Called as a point starts, with the device that it computes on."""
+        self._device, self._probed_at = device, -math.inf
+
+    def measure(self, run: Callable[[], Result], rewind: Callable[[], None], rewind_s: float = 0) -> Attempt[Result]:
+        """The least disturbed attempt. `rewind` undoes what `run` left, and takes about `rewind_s`."""
+        self._await_quiet()
+        best = self._attempt(run)
+        for _ in range(_MOST_ATTEMPTS - 1):
+            if self._disturbance(best) <= 1 or not self._await_quiet() or not self._affords(rewind_s + best.seconds):
+                break
+            with self._extra_time():
+                rewind()
+            self._await_quiet()
+            with self._extra_time():
+                best = min(best, self._attempt(run), key=self._disturbance)
+        return best
+
+    def _attempt(self, run: Callable[[], Result]) -> Attempt[Result]:
+        before_ms, began, meter = self._latest_ms, time.monotonic(), ContentionMeter()
+        result = run()
+        contention, seconds = meter.share(), time.monotonic() - began
+        self._probe(fresh=contention > _MOST_CONTENTION and not self._gave_up)
+        # Work that started just after the batch slows the next probe, but did the batch no harm.
+        after_ms = self._latest_ms if self._quiet or contention > _MOST_CONTENTION else before_ms
+        return Attempt(result, contention, (before_ms + after_ms) / 2, seconds)
+
+    def _disturbance(self, attempt: Attempt[Result]) -> float:
+        """Above 1, the attempt is spoiled."""
+        slowdown = attempt.probe_ms / self._usual_ms()
+        return max(attempt.contention / _MOST_CONTENTION, (slowdown - 1) / (_MOST_PROBE_SLOWDOWN - 1))
+
+    def _await_quiet(self) -> bool:
+        self._probe()
+        ends = time.monotonic() + self._patience_s
+        while not (self._quiet or self._gave_up) and time.monotonic() < ends and self._affords(_PAUSE_S):
+            with self._extra_time():
+                time.sleep(_PAUSE_S)
+                self._probe(fresh=True)
+        self._gave_up = not self._quiet and (self._gave_up or time.monotonic() >= ends)
+        return self._quiet
+
+    def _probe(self, fresh: bool = False) -> None:
+        if fresh or time.monotonic() - self._probed_at > _PROBE_EVERY_S:
+            meter = ContentionMeter()
+            self._latest_ms = probe_ms(self._device)
+            alone = meter.share() <= _MOST_CONTENTION_IN_A_PROBE
+            if alone:
+                self._probes_ms[self._device].append(self._latest_ms)
+            self._quiet = alone and self._latest_ms <= self._usual_ms() * _MOST_PROBE_SLOWDOWN
+            self._probed_at = time.monotonic()
+
+    def _usual_ms(self) -> float:
+        """The lower quartile, which a slow spell does not move."""
+        probes_ms = sorted(self._probes_ms[self._device])
+        return probes_ms[len(probes_ms) // 4] if probes_ms else math.inf
+
+    def _affords(self, seconds: float) -> bool:
+        other_s = time.monotonic() - self._began - self._extra_s
+        return self._patience_s > 0 and self._extra_s + seconds <= self._patience_s + _MOST_EXTRA_TIME * other_s
+
+    @contextmanager
+    def _extra_time(self) -> Iterator[None]:
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            self._extra_s += time.monotonic() - began
