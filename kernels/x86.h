@@ -5,29 +5,14 @@
 
 #include "vectors.h"
 
-struct BFloat16 { uint16_t bits; };
-struct Float16 { uint16_t bits; };
-
 inline Vec widen(const float* at) { return *reinterpret_cast<const Vec*>(at); }
 
-// Given the intrinsic, GCC keeps two copies of each running sum, and spills them.
-inline Vec multiply_add(Vec a, Vec b, Vec sum) {
-    asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-    return sum;
-}
-
 #if defined(__AVX512F__)
-constexpr int kSums = 24;  // running sums that the registers hold, beside their operands
-
-inline Vec repeated(float value) { return _mm512_set1_ps(value); }
 inline float sum_of(Vec lanes) { return _mm512_reduce_add_ps(lanes); }
 inline __m256i halves(const void* at) { return _mm256_loadu_si256(static_cast<const __m256i*>(at)); }
 inline Vec widen(const Float16* at) { return _mm512_cvtph_ps(halves(at)); }
 inline Vec widen(const BFloat16* at) { return (Vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(halves(at)), 16); }
 #else
-constexpr int kSums = 12;
-
-inline Vec repeated(float value) { return _mm256_set1_ps(value); }
 inline float sum_of(Vec lanes) {
     __m128 sums = _mm256_castps256_ps128(lanes) + _mm256_extractf128_ps(lanes, 1);
     sums += _mm_movehl_ps(sums, sums);

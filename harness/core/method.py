@@ -19,6 +19,7 @@ class Seam(Enum):
     CONTEXT = "where the context's KV comes from"
     TRANSPORT = "how the context's KV travels"
     KEEP = "what is kept after prefill"
+    FORMAT = "the number format of the live KV cache"
     PROPOSE = "how a step proposes tokens"
 
 

@@ -1,37 +1,35 @@
 """The engine's public face: all that a method may use. Importing it imports torch."""
 
-from harness.core.request import Request
+from harness.core.request import Load, Request
 from harness.engine.batch import Batch, Row
-from harness.engine.core import Engine
+from harness.engine.core import Engine, ModelLoader
+from harness.engine.cpu.device import CpuDevice
+from harness.engine.cpu.linear import prepack_linears
+from harness.engine.cuda.device import CudaDevice
 from harness.engine.device import CopyLane, Device, Fence
+from harness.engine.drafts import Draft
 from harness.engine.experts import ExpertLayer, Routing, expert_layers
-from harness.engine.kv import KVBlock, KVStore
-from harness.engine.linear import prepack_linears
-from harness.engine.loop import generate, step
+from harness.engine.generation import generate
+from harness.engine.kv.block import Entries, KVBlock
+from harness.engine.kv.layout import Feed
+from harness.engine.kv.store import KVStore
 from harness.engine.model.loading import ModelSource
 from harness.engine.model.prompts import Prompter
-from harness.engine.passes import Feed, Pass
+from harness.engine.passes import Pass
 from harness.engine.sampling import Sampling
-from harness.engine.seams import (
-    ContextSource,
-    Draft,
-    ExpertSource,
-    Keeper,
-    LayerView,
-    ModelLoader,
-    Proposer,
-    Runtime,
-    Transport,
-    Verdict,
-)
+from harness.engine.seams import ContextSource, ExpertSource, Keeper, Proposer, Quantiser, Runtime, Transport, Verdict
+from harness.engine.views import LayerView
 
 __all__ = [
     "Batch",
     "ContextSource",
     "CopyLane",
+    "CpuDevice",
+    "CudaDevice",
     "Device",
     "Draft",
     "Engine",
+    "Entries",
     "ExpertLayer",
     "ExpertSource",
     "Feed",
@@ -40,11 +38,13 @@ __all__ = [
     "KVStore",
     "Keeper",
     "LayerView",
+    "Load",
     "ModelLoader",
     "ModelSource",
     "Pass",
     "Prompter",
     "Proposer",
+    "Quantiser",
     "Request",
     "Routing",
     "Row",
@@ -55,5 +55,4 @@ __all__ = [
     "expert_layers",
     "generate",
     "prepack_linears",
-    "step",
 ]

@@ -1,141 +1,114 @@
-"""A layer's attention over the KV store, for a pass of packed rows."""
+"""The one attention interface, and the plain implementation that the others are tested against."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 
-from harness.engine.attention_kernel import attend_natively
-from harness.engine.attention_math import Scoring, add_bias, attend_causally, attend_masked, causal_mask
-from harness.engine.kv import LayerKV, position_entries
-from harness.engine.passes import Pass
-from harness.engine.seams import LayerView
+from harness.engine.kv import contents
+from harness.engine.kv.block import Entries
+from harness.engine.kv.layout import FeedLayout, PassLayout
+from harness.engine.kv.tables import PageTables
 
-_QUERY_BLOCK = 256  # bounds a mask's size
-_MOST_TOKENS_TOGETHER = 32  # longer feeds attend row by row
-_ROW_CALL_COST = 256  # on a CPU, one more call costs about as much as reading this many more entries
+QUERY_BLOCK = 256  # queries whose weights are held at once
 
 
-def attend(
-    current: Pass, index: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring
+@dataclass(frozen=True, eq=False)
+class AttentionRule:
+    """How a layer turns the products of queries and keys into weights."""
+
+    scale: float
+    window: int | None = None
+    slopes: torch.Tensor | None = None  # ALiBi, one for each query head
+    softcap: float | None = None
+    sinks: torch.Tensor | None = None  # a learned logit for each query head, which takes weight and gives no value
+
+    def bias(self, query_positions: torch.Tensor, key_positions: torch.Tensor, query_heads: int) -> torch.Tensor:
+        """What to add to the logits, [query heads, queries, entries], for ALiBi, the window and padding."""
+        key_positions = key_positions.repeat_interleave(query_heads // len(key_positions), dim=0)[:, None]
+        distance = query_positions[:, None] - key_positions
+        if self.slopes is None:
+            bias = torch.zeros(distance.shape, device=distance.device)
+        else:
+            bias = distance.abs() * -self.slopes.to(distance.device).float().view(-1, 1, 1)
+        if self.window is not None:
+            bias.masked_fill_(distance >= self.window, -torch.inf)
+        return bias.masked_fill_(key_positions < 0, -torch.inf)
+
+    def weights(
+        self, queries: torch.Tensor, keys: torch.Tensor, bias: torch.Tensor | None, hidden: torch.Tensor
+    ) -> torch.Tensor:
+        """[query heads, queries, entries], in float32. `hidden` marks, among the last entries, what a query skips."""
+        heads, count, size = queries.shape
+        logits = (queries.float().reshape(len(keys), -1, size) * self.scale @ keys.float().mT).view(heads, count, -1)
+        if self.softcap is not None:
+            logits = torch.tanh(logits / self.softcap) * self.softcap
+        if bias is not None:
+            logits += bias
+        logits[..., -hidden.shape[-1] :].masked_fill_(hidden, -torch.inf)
+        if self.sinks is None:
+            return logits.softmax(dim=-1)
+        sinks = self.sinks.to(logits).view(-1, 1, 1).expand(-1, count, 1)
+        return torch.cat([logits, sinks], dim=-1).softmax(dim=-1)[..., :-1]
+
+
+# Stores one layer's new keys and values, for which the tables already have room, and attends. It takes the layer's
+# index in the store and its rule, then queries, keys and values as [1, heads, packed tokens, size], and returns
+# [1, packed tokens, query heads, value size]. A layer that reads an earlier layer's KV gives no keys or values.
+AttendLayer = Callable[[int, AttentionRule, torch.Tensor, torch.Tensor | None, torch.Tensor | None], torch.Tensor]
+
+
+class Attention:
+    """Chosen when a model loads, and never by which method runs. This class is the reference, in plain torch."""
+
+    name = "torch"
+
+    def bind(self, tables: PageTables, layout: PassLayout) -> AttendLayer:
+        """Does once what all the layers of a pass share. Called again if the tables change between layers."""
+        positions = torch.from_numpy(layout.positions)
+
+        def attend(
+            layer: int, rule: AttentionRule, queries: torch.Tensor, keys: torch.Tensor | None, values: torch.Tensor | None
+        ) -> torch.Tensor:
+            outputs = []
+            for feed in layout.feeds:
+                span = slice(feed.first_token, feed.first_token + feed.tokens)
+                placed = positions[span].to(queries.device)
+                if keys is not None and values is not None:
+                    new = Entries(keys[0, :, span], values[0, :, span], placed.expand(keys.shape[1], -1))
+                    contents.write_last(tables, layer, feed.seat, new)
+                entries = contents.read(tables, layer, feed.seat)
+                for start in range(0, feed.tokens, QUERY_BLOCK):
+                    block = slice(start, start + QUERY_BLOCK)
+                    hidden = _hidden_entries(layout, feed, block, placed.device)
+                    outputs.append(_mix(rule, feed, queries[0, :, span][:, block], placed[block], entries, hidden))
+            return torch.cat(outputs, dim=1).transpose(0, 1).contiguous()[None].to(queries.dtype)
+
+        return attend
+
+
+def _hidden_entries(layout: PassLayout, feed: FeedLayout, block: slice, device: torch.device) -> torch.Tensor:
+    """[queries, the row's last entries]: a query sees no later token, and of a tree only its own ancestors."""
+    if not feed.nodes:
+        tokens = torch.arange(feed.tokens, device=device)
+        return tokens > tokens[block, None]
+    places, stops = torch.from_numpy(layout.nodes[feed.first_node : feed.first_node + feed.nodes]).to(device).T
+    own = places[-feed.tokens :][block, None]
+    return (own < places) | (own >= stops)
+
+
+def _mix(
+    rule: AttentionRule,
+    feed: FeedLayout,
+    queries: torch.Tensor,
+    positions: torch.Tensor,
+    entries: Entries,
+    hidden: torch.Tensor,
 ) -> torch.Tensor:
-    """Stores the new keys and values and attends. [1, heads, packed tokens, size] in and out."""
-    layer = current.store.layers[index]
-    entries = [keys, values]
-    if current.store.keeps_positions:
-        entries.append(position_entries(current.positions.to(keys.device), keys.shape[1]))
-    if len(current.feeds) == 1:
-        return _attend_row(current, index, 0, queries, entries, scoring)
-    if current.selection is None and _better_together(current, layer):
-        return _attend_together(current, layer, queries, entries, scoring)
-    rows = [
-        _attend_row(current, index, feed, queries[:, :, span], [entry[:, :, span] for entry in entries], scoring)
-        for feed, span in enumerate(current.spans)
-    ]
-    return torch.cat([mixed.transpose(1, 2) for mixed in rows], dim=1).transpose(1, 2)
-
-
-def _attend_row(
-    current: Pass, index: int, feed: int, queries: torch.Tensor, entries: list[torch.Tensor], scoring: Scoring
-) -> torch.Tensor:
-    layer, row = current.store.layers[index], current.feeds[feed].row
-    if current.selection is None:
-        layer.append(row, entries)
-        return _attend_held(current, feed, queries, layer.read(row), scoring)
-    if layer.lengths[row]:
-        replicas = layer.buffers[0].shape[1] // entries[0].shape[1]
-        entries = [torch.cat([old[:, ::replicas], new], 2) for old, new in zip(layer.read(row), entries, strict=True)]
-    entries = [entry.contiguous() for entry in entries]
-    mixed = _attend_held(current, feed, queries, entries, scoring)
-    layer.replace(row, _kept(current, index, feed, queries, entries, scoring), current.selection.room[row])
-    return mixed
-
-
-def _attend_held(
-    current: Pass, feed: int, queries: torch.Tensor, held: list[torch.Tensor], scoring: Scoring
-) -> torch.Tensor:
-    """One row, whose new tokens are the last of `held`."""
-    keys, values = held[:2]
-    count, slots = queries.shape[2], keys.shape[2]
-    biased = scoring.needs_bias(current.last_position)
-    if count == 1 and not biased:
-        return attend_masked(queries, keys, values, None, scoring)
-    if not biased and scoring.is_plain:
-        if (mixed := attend_natively(queries, keys, values, scoring.scale)) is not None:
-            return mixed
-        if count == slots:
-            return attend_causally(queries, keys, values, scoring.scale)
-    blocks = []
-    for start in range(0, count, _QUERY_BLOCK):
-        block = queries[:, :, start : start + _QUERY_BLOCK]
-        seen = slots - count + start + block.shape[2]
-        mask = _lower_right_mask(current, block, keys)[..., slots - seen :].contiguous()
-        if biased:
-            positions = current.positions[None, current.spans[feed]][:, start : start + _QUERY_BLOCK].to(keys.device)
-            mask = add_bias(mask, scoring.bias(positions, held[2][:, :, :seen], queries.shape[1]), keys)
-        blocks.append(attend_masked(block, keys[:, :, :seen], values[:, :, :seen], mask, scoring))
-    return blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=2)
-
-
-def _lower_right_mask(current: Pass, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
-    count, slots, group = queries.shape[2], keys.shape[2], queries.shape[1] // keys.shape[1]
-    return current.shared(
-        ("row mask", count, slots, group, keys.device),
-        lambda: causal_mask(torch.tensor([slots - count], device=keys.device), count, slots, group, keys.dtype),
-    )
-
-
-def _kept(
-    current: Pass, index: int, feed: int, queries: torch.Tensor, held: list[torch.Tensor], scoring: Scoring
-) -> list[torch.Tensor]:
-    assert current.selection
-    keeper, row = current.selection.keeper, current.selection.rows[current.feeds[feed].row]
-    bias = None
-    if keeper.observed and scoring.needs_bias(current.last_position):
-        observers = current.positions[None, current.spans[feed]][:, -keeper.observed :].to(queries.device)
-        bias = scoring.bias(observers, held[2], queries.shape[1])[0]
-    kept = keeper.keep(LayerView(row, index, queries[0], held[0][0], scoring.scale, bias))
-    if kept is None:
-        return held
-    source_heads = torch.arange(len(kept), device=queries.device) // (len(kept) // held[0].shape[1])
-    return [part[:, source_heads[:, None], kept] for part in held]
-
-
-def _better_together(current: Pass, layer: LayerKV) -> bool:
-    """One padded call reads every row up to the longest, which on a CPU can cost more than a call for each."""
-    if max(len(feed.tokens) for feed in current.feeds) > _MOST_TOKENS_TOGETHER:
-        return False
-    lengths = [layer.lengths[feed.row] for feed in current.feeds]
-    padding = max(lengths) * len(layer.lengths) - sum(lengths)
-    return layer.device.type == "cuda" or padding <= _ROW_CALL_COST * len(lengths)
-
-
-def _attend_together(
-    current: Pass, layer: LayerKV, queries: torch.Tensor, entries: list[torch.Tensor], scoring: Scoring
-) -> torch.Tensor:
-    """All of the store's rows in one call. The queries are padded; the keys stay where they are."""
-    device, heads, feeds = layer.device, queries.shape[1], current.feeds
-    count = max(len(feed.tokens) for feed in feeds)
-    lengths = tuple(layer.lengths)
-    rows, offsets = current.shared(
-        ("places", device),
-        lambda: torch.tensor([(f.row, i) for f in feeds for i in range(len(f.tokens))], device=device).unbind(1),
-    )
-    held = current.shared(("held", lengths, device), lambda: torch.tensor(lengths, device=device))
-    new_slots = current.shared(("slots", lengths, device), lambda: held[rows] + offsets)
-    slots = max(lengths[feed.row] + len(feed.tokens) for feed in feeds)
-    for entry, buffer in zip(layer.make_room(entries, slots), layer.buffers, strict=True):
-        buffer[rows, :, new_slots] = entry[0].transpose(0, 1)
-    for feed in feeds:
-        layer.lengths[feed.row] += len(feed.tokens)
-
-    keys, values, *positions = (buffer[:, :, :slots] for buffer in layer.buffers)
-    padded = queries.new_zeros(len(lengths), heads, count, queries.shape[3])
-    padded[rows, :, offsets] = queries[0].transpose(0, 1)
-    group = heads // keys.shape[1]
-    mask = None
-    if count > 1 or any(lengths[feed.row] + 1 < slots for feed in feeds):
-        mask = current.shared(
-            ("mask", lengths, group, device), lambda: causal_mask(held, count, slots, group, keys.dtype)
-        )
-    if scoring.needs_bias(current.last_position):
-        query_positions = held.new_zeros(len(lengths), count).index_put_((rows, offsets), current.positions.to(device))
-        mask = add_bias(mask, scoring.bias(query_positions, positions[0], heads), keys)
-    return attend_masked(padded, keys, values, mask, scoring)[rows, :, offsets].transpose(0, 1)[None]
+    heads, kv_heads = len(queries), len(entries.keys)
+    bias = rule.bias(positions, entries.positions, heads)
+    if feed.by_position:
+        later = entries.positions[:, None] > positions[:, None]
+        bias.masked_fill_(later.repeat_interleave(heads // kv_heads, dim=0), -torch.inf)
+    weights = rule.weights(queries, entries.keys, bias, hidden)
+    return (weights.reshape(kv_heads, -1, weights.shape[2]) @ entries.values.float()).view(heads, len(positions), -1)

@@ -1,21 +1,23 @@
 """The state of the requests being generated together."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from random import Random
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
+
+import torch
 
 from harness.core.dataset import Scalar
 from harness.core.request import Request
-from harness.engine.kv import KVStore
+from harness.engine.core import Engine
+from harness.engine.kv.block import KVBlock
+from harness.engine.kv.store import KVStore
 from harness.engine.sampling import Sampling
-from harness.engine.seams import Transport
-
-if TYPE_CHECKING:
-    from harness.engine.core import Engine
 
 
 class Row:
+    """One request on its way through the engine."""
+
     def __init__(self, index: int, request: Request, reusable: int, tokenizer: Any) -> None:
         self.index = index  # in the batch and in its store
         self.request = request
@@ -23,14 +25,25 @@ class Row:
         self.pending: Sequence[int] = request.prompt  # what prefill has to compute
         self.pending_positions: Sequence[int] | None = None
         self.output: list[int] = []
-        self.finish_reason: str | None = None
+        self.finish_reason: str | None = None  # eos, stop, length or error
+        self.error: str | None = None
         self.random = Random(request.seed)  # for sampling alone
-        self.kv_bytes = 0
-        self.first_token_s = self.last_token_s = 0.0  # from the start of the batch
+        self.kv_bytes = self.kv_peak_bytes = 0
+        self.started_s = self.first_token_s = self.last_token_s = 0.0  # from the start of the batch
+        self.token_times_s: list[float] = []
+        self.final_states: list[torch.Tensor] = []  # where outputs are compared: those that chose the output's tokens
         self.active: bool | None = None
         self.figures: dict[str, Scalar] = {}
         self.ratios: dict[str, tuple[float, float]] = {}
         self._tokenizer = tokenizer
+        # Until stop text shows among the last few tokens, the output need not be decoded to look for it.
+        self._end_rules = replace(request, stop=())
+        self._tail_tokens = 2 + max((len(stop.encode()) for stop in request.stop), default=0)
+
+    @property
+    def text_length(self) -> int:
+        """The most tokens that the prompt and the output can come to."""
+        return len(self.request.prompt) + self.request.max_new_tokens
 
     def skip(self, count: int) -> None:
         """The store now holds the next `count` tokens of the prompt."""
@@ -46,38 +59,47 @@ class Row:
 
     def commit(self, tokens: Sequence[int]) -> Sequence[int]:
         """Appends tokens until the row ends, and returns those that it took."""
-        request, start = self.request, len(self.output)
+        start = len(self.output)
         for token in tokens:
             self.output.append(token)
-            if token in request.end_ids and (token != request.newline_id or self.text.strip()):
-                self.finish_reason = "eos"
-            elif request.stop and len(self.output) >= request.min_new_tokens and self._decode()[1]:
-                self.finish_reason = "stop"
-            elif len(self.output) >= request.max_new_tokens:
-                self.finish_reason = "length"
+            if self.request.stop and not self._end_rules.stop:
+                tail = self._decode(self.output[-self._tail_tokens :])
+                if any(stop in tail for stop in self.request.stop):
+                    self._end_rules = self.request
+            self.finish_reason = self._end_rules.finish_reason(len(self.output), token, lambda: self._decode(self.output))
             if self.finish_reason:
                 break
         return self.output[start:]
 
+    def fail(self, error: str) -> None:
+        self.error, self.finish_reason = error, "error"
+
     @property
     def text(self) -> str:
-        return self._decode()[0]
+        """The output, up to any stop text."""
+        return self.request.before_stop(self._decode(self.output))
 
-    def _decode(self) -> tuple[str, bool]:
-        """The output up to any stop text, and whether there was one. Leading whitespace never stops a row."""
-        text = self._tokenizer.decode(self.output, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        begins = len(text) - len(text.lstrip()) + 1
-        stops = [found for stop in self.request.stop if (found := text.find(stop, begins)) >= 0]
-        return text[: min(stops, default=None)], bool(stops)
+    def _decode(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+class Carrier(Protocol):
+    """What a batch knows of the `Transport` seam."""
+
+    def pack(self, block: KVBlock, token_ids: Sequence[int]) -> bytes: ...
+
+    def deliver(self, payload: bytes, batch: "Batch", row: Row) -> None: ...
 
 
 @dataclass
 class Batch:
-    engine: "Engine"
+    """The requests of one call to the engine. Under load, only some of them are running at any time."""
+
+    engine: Engine
     store: KVStore
     rows: list[Row]
     sampling: Sampling
-    transport: Transport | None = None
+    transport: Carrier | None = None
     modelled_s: float = 0.0  # counted on the clock, though not really spent
     prepare_s: float = 0.0
     peak_memory_bytes: int = 0

@@ -3,77 +3,98 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
-from typing import Literal, TypeVar
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Literal, Protocol, TypeVar
 
 import torch
+from transformers import PreTrainedModel
 
 from harness.core.digest import digest
 from harness.core.errors import require
-from harness.engine import attention
-from harness.engine.attention_kernel import AttentionKernel
-from harness.engine.attention_math import Scoring
 from harness.engine.compiled import CompiledDecoder
 from harness.engine.device import Device
-from harness.engine.experts import Routing, expert_layers
-from harness.engine.kv import KVBlock, KVStore
-from harness.engine.linear import prepack_linears
+from harness.engine.experts import ExpertRunner, expert_layers, mix_experts, skip_experts
+from harness.engine.kv.block import KVBlock, block_shape
+from harness.engine.kv.layout import Feed
+from harness.engine.kv.packing import Packing
+from harness.engine.kv.store import KVStore
 from harness.engine.model import wiring
 from harness.engine.model.loading import ModelSource
-from harness.engine.norms import fuse_norms
-from harness.engine.passes import Feed, Pass, Selection, Stage
-from harness.engine.seams import ExpertSource, ModelLoader, Runtime
+from harness.engine.model.probe import HeadCall, Probe
+from harness.engine.model.rotary import LengthDependentRotary
+from harness.engine.passes import AfterLayer, ModelCall, Pass, PassCall, PassHooks, Stage
 
-Owner = TypeVar("Owner", bound=Runtime)
+Owner = TypeVar("Owner")
+
+
+class ModelLoader(Protocol):
+    """A frozen dataclass, so that equal loaders share a load."""
+
+    def __call__(self, source: ModelSource, device: Device) -> PreTrainedModel: ...
 
 
 class Engine:
-    """`model` is wired to the engine: run it through `forward`, not by calling it."""
+    """Loads the model of `source` on `device`, or has `loader` do so.
+
+    `model` is wired to the engine: run it through `forward`, not by calling it.
+    """
 
     def __init__(self, source: ModelSource, device: Device, loader: ModelLoader | None = None) -> None:
-        self.source, self.device, self.dtype = source, device, source.dtype
-        self._keeps_positions = wiring.needs_positions(source.config)
+        self.source, self.device, self.dtype, self.loader = source, device, source.dtype, loader
+        wiring.windows(source.config)  # refuses some models before their weights load
         self.model = (loader(source, device) if loader else source.load(device)).requires_grad_(False)
         self.config = self.model.config.get_text_config()
         # Names what computed a KV entry: model, revision, dtype and how the weights were loaded.
         self.fingerprint = digest([asdict(source.settings), str(self.dtype), repr(loader)])[:32]
         self.expert_layers = expert_layers(self.model)
-        self.runtimes: Sequence[Runtime] = ()
+        self.runtimes: Sequence[PassHooks] = ()
         self.warmed_tokens = 0  # the largest batch of prompts that a warm-up has run whole
-        self._expert_source: ExpertSource | None = None
-        self._current: Pass | None = None
-        self._hidden: list[torch.Tensor] = []
-        self._probed: dict[int, tuple[torch.Tensor, ...]] = {}
+        device.optimise(self.model)
+        self._forward = wiring.connect(self.model)
+        self._rotary = LengthDependentRotary.of(self.model)
         self._compiled: CompiledDecoder | None = None
-        prepack_linears(self.model)
-        fuse_norms(self.model)
-        self._arguments = wiring.connect(self.model, self._attend, self._mix_experts)
-        self.model.base_model.register_forward_hook(self._keep_hidden)
-        self._probe()
-        queries, keys, values = self._probed[0]
-        self.layers = len(self._probed)
-        self.query_heads, self.kv_heads = queries.shape[1], keys.shape[1]
-        self.key_size, self.value_size = keys.shape[3], values.shape[3]
-        self.attention_kernel = None if self._keeps_positions else AttentionKernel.suiting(keys, values)
+        self._learn_layers()
+        self.attention = device.attention(self.kv_shapes, self.dtype)
         device.release()
 
+    def _learn_layers(self) -> None:
+        self._run_without_store(probe := Probe())
+        self.attention_layers, self.kv_shapes = probe.layers(), probe.shapes()
+        require(
+            len(self.attention_layers) >= self.config.num_hidden_layers and probe.saw_hidden,
+            f"{self.config.model_type} models are not supported: not every layer uses the attention interface",
+        )
+        self.layers = len(self.kv_shapes)  # those with KV of their own
+        self.block_shape = block_shape(self.kv_shapes)
+        first = self.kv_shapes[0]
+        self.query_heads, self.kv_heads = self.attention_layers[0].query_heads, first.heads
+        self.key_size, self.value_size = first.key_size, first.value_size
+
     @contextmanager
-    def attached(self, runtimes: Sequence[Runtime]) -> Iterator[None]:
+    def attached(self, runtimes: Sequence[PassHooks]) -> Iterator[None]:
         """Within it, every pass goes through these methods' hooks."""
-        earlier = self.runtimes, self._expert_source
-        self.runtimes = runtimes
-        self._expert_source = self.owner(ExpertSource)
+        earlier, self.runtimes = self.runtimes, runtimes
+        self._connect_experts()
         try:
             yield
         finally:
-            self.runtimes, self._expert_source = earlier
+            self.runtimes = earlier
+            self._connect_experts()
 
     def owner(self, seam: type[Owner]) -> Owner | None:
+        """The attached runtime of this class."""
         return next((runtime for runtime in self.runtimes if isinstance(runtime, seam)), None)
 
-    def new_store(self, planned: Sequence[int]) -> KVStore:
-        """A store with a row for each planned length."""
-        devices = [self._probed[layer][1].device for layer in range(self.layers)]
-        return KVStore(devices, planned, self.dtype, self._keeps_positions)
+    def new_store(
+        self, planned: Sequence[int], packing: Packing | None = None, text_lengths: Sequence[int] | None = None
+    ) -> KVStore:
+        """A store with a row for each planned length. `text_lengths` differ where the rows hold parts of longer texts."""
+        return KVStore(self.kv_shapes, planned, self.dtype, packing, text_lengths)
+
+    def rotary_regime(self, text_length: int) -> int:
+        """KV can move only between texts of equal regimes. It is 0 unless the rotary encoding depends on length."""
+        return self._rotary.regime(text_length) if self._rotary else 0
 
     @torch.inference_mode()
     def forward(
@@ -82,98 +103,90 @@ class Engine:
         feeds: Sequence[Feed],
         stage: Stage = "aside",
         logits: Literal["last", "all"] = "last",
-        selection: Selection | None = None,
+        after_layer: AfterLayer | None = None,
+        keeps_queries: bool = False,
     ) -> Pass:
-        """Appends the feeds to their rows. Gives logits for each feed's last token, or for all tokens."""
-        tokens: list[int] = []
-        positions: list[int] = []
-        spans = []
-        for feed in feeds:
-            start = store.next_position(feed.row)
-            placed = range(start, start + len(feed.tokens)) if feed.positions is None else feed.positions
-            spans.append(slice(len(tokens), len(tokens) + len(feed.tokens)))
-            tokens += feed.tokens
-            positions += placed
-            store.positions[feed.row] += placed
+        """Appends the feeds to their rows. Gives logits for each feed's last token, or for all tokens.
+
+        `after_layer` may change a layer of the store before the next layer takes its memory. `keeps_queries` fills
+        the pass's `queries`.
+        """
+        tokens = [token for feed in feeds for token in feed.tokens]
+        positions = [position for feed in feeds for position in store.positions_of(feed)]
+        require(tokens and len(tokens) == len(positions), "a feed needs at least one token, and a position for each")
         packed = torch.tensor([tokens, positions], device=self.device.torch)
-        wanted: int | torch.Tensor = 0
-        if logits == "last" and len(tokens) > len(feeds):
-            wanted = torch.tensor([span.stop - 1 for span in spans])
-        current = Pass(stage, store, feeds, spans, packed[1], max(positions), selection)
+        spans = _spans([len(feed.tokens) for feed in feeds])
+        lines = [len(feed.tokens) if feed.decodes or logits == "all" else 1 for feed in feeds]
+        wanted = None
+        if sum(lines) < len(tokens):
+            last_ones = (range(span.stop - count, span.stop) for span, count in zip(spans, lines, strict=True))
+            wanted = torch.tensor([token for chosen in last_ones for token in chosen])
+        current = Pass(stage, store, feeds, spans, packed[1], max(positions), _spans(lines))
         for runtime in self.runtimes:
             runtime.before_pass(current)
-        self._current = current
-        try:
-            if stage == "decode" and logits == "all" and self._compiled and self._compiled.covers(len(tokens)):
-                current.logits, current.hidden = self._compiled(packed)
-            else:
-                current.logits, current.hidden = self._run(packed[:1], packed[1:], wanted)
-        finally:
-            self._current = None
+        call = PassCall(current, self.attention_layers, self.attention, wanted, after_layer, keeps_queries)
+        is_plain_decoding = stage == "decode" and wanted is None and after_layer is None and not keeps_queries
+        if is_plain_decoding and self._compiled and self._compiled.covers(len(tokens)):
+            current.logits, current.hidden = self._compiled(packed, call)
+        else:
+            current.logits = self._forward(packed[:1], self._marked(packed[1:], current, positions), call)
         for runtime in self.runtimes:
             runtime.after_pass(current)
         return current
 
     @torch.inference_mode()
-    def encode(self, tokens: Sequence[int], positions: Sequence[int] | None = None, stage: Stage = "aside") -> KVBlock:
-        """The KV of a text by itself."""
-        store = self.new_store([len(tokens)])
+    def encode(
+        self,
+        tokens: Sequence[int],
+        positions: Sequence[int] | None = None,
+        stage: Stage = "aside",
+        text_length: int = 0,
+    ) -> KVBlock:
+        """The KV of these tokens by themselves. `text_length` is that of the whole text in which it will be used."""
+        store = self.new_store([len(tokens)], text_lengths=[text_length])
         self.forward(store, [Feed(0, tokens, positions)], stage)
         return store.export(0)
 
+    def logits_of(self, hidden: torch.Tensor) -> torch.Tensor:
+        """The model's logits for these final hidden states, [tokens, size], with any scaling or cap that it applies."""
+        return self._run_without_store(HeadCall(hidden))
+
     def compile(self, most_tokens: int) -> None:
         """Compiles decode passes of up to this many tokens. All of the work is done here, none in a timed pass."""
+        require(self._rotary is None, "compile=true cannot serve a rotary encoding that depends on the text's length")
         if self._compiled is None:
-            self._compiled = CompiledDecoder(self._run, self._attend, self._mix_experts, self.device)
-            wiring.connect(self.model, self._compiled.attend, self._compiled.mix_experts)
-            self.encode([0])  # shows the decoder each layer's scoring
+            self._compiled = CompiledDecoder(self._forward, self.device)
+            self._connect_experts()
         for count in range(1, most_tokens + 1):
             for _ in range(self._compiled.admit(count)):
                 self.forward(self.new_store([count]), [Feed(0, [0] * count)], "decode", "all")
 
-    def _run(
-        self, tokens: torch.Tensor, positions: torch.Tensor, wanted: int | torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The logits and the final hidden states."""
-        output = self.model(tokens, position_ids=positions, use_cache=False, logits_to_keep=wanted, **self._arguments)
-        return output.logits[0], self._hidden.pop()
+    def _marked(self, placed: torch.Tensor, current: Pass, positions: list[int]) -> torch.Tensor:
+        if self._rotary is not None:
+            regimes: list[int] = []
+            for feed, span in zip(current.feeds, current.spans, strict=True):
+                length = max(current.store.text_lengths[feed.row], max(positions[span]) + 1)
+                regimes += [self._rotary.regime(length)] * len(feed.tokens)
+            self._rotary.mark(placed, regimes)
+        return placed
 
     @torch.inference_mode()
-    def _probe(self) -> None:
-        """One pass outside any store shows each layer's shapes and device, and that none bypasses the engine."""
+    def _run_without_store(self, call: ModelCall) -> torch.Tensor:
         token = torch.zeros(1, 1, dtype=torch.long, device=self.device.torch)
-        self._run(token, token, 0)
-        require(
-            len(self._probed) == self.config.num_hidden_layers,
-            f"{self.config.model_type} models are not supported: not every layer uses the attention interface",
-        )
+        for layer in self.expert_layers:  # their weights may be elsewhere
+            layer.module.harness_mix = skip_experts
+        try:
+            return self._forward(token, token, call)
+        finally:
+            self._connect_experts()
 
-    def _attend(
-        self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring
-    ) -> torch.Tensor:
-        if (current := self._current) is not None:
-            kernel = self.attention_kernel
-            if kernel and scoring.is_plain and kernel.covers(current, queries, values):
-                return kernel.attend(current, current.store.layers[layer], queries, [keys, values], scoring.scale)
-            return attention.attend(current, layer, queries, keys, values, scoring)
-        if layer in self._probed:
-            raise RuntimeError("this model attends only within Engine.forward, and once in each layer")
-        self._probed[layer] = queries, keys, values
-        return values.new_zeros(*queries.shape[:3], values.shape[3])
+    def _connect_experts(self) -> None:
+        """transformers hands its experts no further arguments, so each layer is told who supplies its weights."""
+        runner = self.owner(ExpertRunner)  # type: ignore[type-abstract]
+        for index, layer in enumerate(self.expert_layers):
+            mix = partial(mix_experts, self.device, runner, index, layer)
+            layer.module.harness_mix = self._compiled.opaque(index, mix) if self._compiled else mix
 
-    def _mix_experts(
-        self, layer: int, hidden: torch.Tensor, choices: torch.Tensor, shares: torch.Tensor
-    ) -> torch.Tensor:
-        if self._current is None:  # probing, when the experts may not be loaded
-            return torch.zeros_like(hidden)
-        resident = self.expert_layers[layer]
-        routing = Routing(resident.module, hidden, choices, shares)
-        if self._expert_source is not None:
-            self._expert_source.run_experts(layer, routing)
-        else:
-            for expert in routing.experts:
-                routing.run(expert, resident.weights(expert))
-        return routing.mixed()
 
-    def _keep_hidden(self, _module: torch.nn.Module, _arguments: object, output: Sequence[torch.Tensor]) -> None:
-        self._hidden.append(output[0][0])
+def _spans(counts: Sequence[int]) -> list[slice]:
+    return [slice(*edges) for edges in pairwise(accumulate(counts, initial=0))]

@@ -1,59 +1,37 @@
-"""Everything that differs between a CPU and a GPU: the clock, pinned memory, copy streams and peak memory."""
+"""What the engine and the methods need of a device. cpu/ and cuda/ hold all that differs between them."""
 
-import ctypes
 import gc
-import platform
-import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
-import psutil
 import torch
+import torch.nn.functional as F
 
-from harness.core.errors import require
-
-_MEMORY_POLL_S = 0.02
-_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+from harness.core.errors import require_choice
+from harness.engine.attention import Attention
+from harness.engine.kv.block import KVShape
 
 
 class Fence:
-    """Marks the work queued on one stream so far. On a CPU that work is already done."""
-
-    def __init__(self, stream: torch.cuda.Stream | None = None) -> None:
-        self._event = stream.record_event() if stream else None
+    """Marks the work queued so far. This class is for a device that queues nothing, so that work is already done."""
 
     def done(self) -> bool:
-        return self._event is None or self._event.query()
+        return True
 
     def wait(self) -> None:
         """Blocks the calling thread, without holding the GIL."""
-        if self._event is not None:
-            self._event.synchronize()
-
-    def hold(self, stream: torch.cuda.Stream) -> None:
-        if self._event is not None:
-            stream.wait_event(self._event)
 
 
 class CopyLane:
-    """Copies beside computation: on a stream of its own on a GPU, in the calling thread on a CPU."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+    """Copies beside computation. This class copies in the calling thread."""
 
     def copy(self, target: torch.Tensor, source: torch.Tensor, after: Fence | None = None) -> Fence:
         """Starts once `after` has passed. Both tensors must stay alive until the returned fence has."""
-        if self._stream is None:
-            target.copy_(source)
-            return Fence()
-        if after is not None:
-            after.hold(self._stream)
-        with torch.cuda.stream(self._stream):
-            target.copy_(source, non_blocking=True)
-        return Fence(self._stream)
+        target.copy_(source)
+        return Fence()
 
 
 @dataclass
@@ -62,84 +40,74 @@ class Peak:
 
 
 class Device:
-    """The CPU, or the visible GPUs: the first of them, or with `spread` all."""
+    """`Device("cpu")` is the CPU. `Device("cuda")` is the first visible GPU, or with `spread` all of them."""
+
+    _kinds: ClassVar[dict[str, type["Device"]]] = {}
+
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        if kind is not None:
+            Device._kinds[kind] = cls
+
+    def __new__(cls, *arguments: Any, **named: Any) -> "Device":
+        if cls is Device:
+            kind = arguments[0] if arguments else named.get("kind", "cpu")
+            require_choice("device", kind, cls._kinds)
+            return super().__new__(cls._kinds[kind])
+        return super().__new__(cls)
 
     def __init__(self, kind: str = "cpu", spread: bool = False) -> None:
-        require(kind == "cpu" or torch.cuda.is_available(), "device=cuda, but torch sees no GPU")
         self.kind = kind
-        count = 0 if kind == "cpu" else torch.cuda.device_count() if spread else 1
-        self.gpus = [torch.device("cuda", index) for index in range(count)]
-        self.torch = self.gpus[0] if self.gpus else torch.device("cpu")
-        if self.gpus:
-            # On Hopper torch prefers cuDNN's attention, which builds a plan for each new length and keeps it. The
-            # baseline, which runs first, would pay for that at every token, and the methods after it would not.
-            torch.backends.cuda.enable_cudnn_sdp(False)
-        elif _GLIBC:
-            # Otherwise each layer's activations go back to the system, and are faulted in again by the next.
-            _GLIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-            _GLIBC.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        self.gpus: list[torch.device] = []
+        self.torch = torch.device("cpu")
+
+    # Time and ordering
 
     def now(self) -> float:
         """Seconds, once computation has caught up. Copy lanes run on: waiting for them would undo their overlap."""
-        for gpu in self.gpus:
-            torch.cuda.current_stream(gpu).synchronize()
         return time.perf_counter()
 
     def fence(self) -> Fence:
         """Marks the computation queued so far."""
-        return Fence(torch.cuda.current_stream(self.torch) if self.gpus else None)
+        return Fence()
 
     def copy_lane(self) -> CopyLane:
-        return CopyLane(self.torch)
+        return CopyLane()
+
+    # Memory
 
     def host_tensor(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """Host memory, pinned where there is a GPU to copy to."""
-        return torch.empty(tuple(shape), dtype=dtype, pin_memory=bool(self.gpus))
+        return torch.empty(tuple(shape), dtype=dtype)
 
     def release(self) -> None:
         """Hands freed memory back to the system, so that it is not counted in a later peak."""
         gc.collect()
-        if self.gpus:
-            torch.cuda.empty_cache()
         self.trim_heap()
 
     def trim_heap(self) -> None:
-        if _GLIBC and not self.gpus:
-            _GLIBC.malloc_trim(0)
+        """The part of `release` that is quick enough to do before each batch."""
 
-    @contextmanager
-    def peak_memory(self) -> Iterator[Peak]:
-        """Allocated bytes on a GPU; on a CPU, the process's private memory, which leaves out mapped files."""
-        peak = Peak()
-        if not self.gpus:
-            with _polled_private_memory(peak):
-                yield peak
-            return
-        for gpu in self.gpus:
-            torch.cuda.reset_peak_memory_stats(gpu)
-        yield peak
-        peak.bytes = sum(torch.cuda.max_memory_allocated(gpu) for gpu in self.gpus)
+    def peak_memory(self) -> AbstractContextManager[Peak]:
+        """The most memory in use while the context lasts."""
+        raise NotImplementedError
 
+    # Computation
 
-@contextmanager
-def _polled_private_memory(peak: Peak) -> Iterator[None]:
-    # The kernel's own high-water mark counts mapped files, so it cannot serve.
-    process = psutil.Process()
-    ended = threading.Event()
+    def optimise(self, model: torch.nn.Module) -> None:
+        """Replaces the model's modules by ones that compute the same more quickly."""
 
-    def read() -> None:
-        memory = process.memory_info()
-        peak.bytes = max(peak.bytes, memory.rss - getattr(memory, "shared", 0))
+    def attention(self, shapes: Sequence[KVShape], dtype: torch.dtype) -> Attention:
+        return Attention()
 
-    def poll() -> None:
-        while not ended.wait(_MEMORY_POLL_S):
-            read()
+    def linear(self, states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """For weights that `optimise` leaves alone, such as experts', which must run alike wherever they are kept."""
+        return F.linear(states, weight, bias)
 
-    poller = threading.Thread(target=poll, daemon=True)
-    poller.start()
-    try:
-        yield
-    finally:
-        ended.set()
-        poller.join()
-        read()
+    def swiglu(self, states: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor) -> torch.Tensor:
+        """down(silu(gate(states)) * up(states))."""
+        gate, up = self.linear(states, gate_up, None).chunk(2, dim=-1)
+        return self.linear(F.silu(gate) * up, down, None)
+
+    # How torch.compile is used: its mode, and how often a new size of pass must run before it is timed.
+    compile_mode: ClassVar[str | None] = None
+    compile_runs: ClassVar[int] = 1

@@ -1,29 +1,41 @@
-"""How far an altered KV cache moves the model's predictions."""
+"""How far a method moved the model's predictions, from what it really computed."""
+
+from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 
-from harness.engine.batch import Batch, Row
-from harness.engine.passes import Feed
+from harness.engine.batch import Row
+from harness.engine.core import Engine
+from harness.engine.kv.layout import Feed
 
 _BLOCK = 64  # tokens whose logits are held at once
 
 
+@dataclass(frozen=True)
+class Divergence:
+    """Over a row's output tokens after the first, each given the row's own text before it."""
+
+    tokens: int
+    mean_kl: float  # KL(the model alone ‖ the method), in nats
+    agreeing: int  # tokens at which both rank the same token first
+
+
 @torch.inference_mode()
-def mean_kl(batch: Batch, row: Row, prefill_chunk: int) -> float | None:
-    """KL(plain prefill ‖ the row's own cache) in nats, averaged over its output tokens after the first."""
-    engine, prompt, followed = batch.engine, row.request.prompt, row.output[:-1]
+def divergence(engine: Engine, row: Row, prefill_chunk: int) -> Divergence | None:
+    """The row must have kept its states. The engine's passes are the reference, so no lossy method may be attached."""
+    prompt, followed = row.request.prompt, row.output[:-1]
     if not followed:
         return None
-    plain = engine.new_store([len(prompt) + len(followed)])
+    states = torch.cat(row.final_states)
+    plain = engine.new_store([len(prompt) + len(followed)], text_lengths=[row.text_length])
     for start in range(0, len(prompt), prefill_chunk):
         engine.forward(plain, [Feed(0, prompt[start : start + prefill_chunk])])
-    batch.store.rollback(row.index, len(followed))
-    total = 0.0
+    total, agreeing = 0.0, 0
     for start in range(0, len(followed), _BLOCK):
-        tokens = followed[start : start + _BLOCK]
-        exact, altered = (
-            engine.forward(store, [Feed(index, tokens)], logits="all").logits.double().log_softmax(dim=-1)
-            for store, index in ((plain, 0), (batch.store, row.index))
-        )
-        total += float(torch.nn.functional.kl_div(altered, exact, reduction="sum", log_target=True))
-    return total / len(followed)
+        block = slice(start, start + _BLOCK)
+        exact = engine.forward(plain, [Feed(0, followed[block])], logits="all").logits.double().log_softmax(dim=-1)
+        altered = engine.logits_of(states[block]).double().log_softmax(dim=-1)
+        total += float(F.kl_div(altered, exact, reduction="sum", log_target=True))
+        agreeing += int((altered.argmax(dim=-1) == exact.argmax(dim=-1)).sum())
+    return Divergence(len(followed), total / len(followed), agreeing)

@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 import torch.nn.functional as F
 
-from harness.engine.linear import plain_linear
-from harness.engine.linear_kernel import swiglu
+from harness.engine.blame import broken_rule, describe
+from harness.engine.device import Device
 
 _WEIGHT_NAMES = ("gate_up_proj", "up_proj", "down_proj", "gate_up_proj_bias", "up_proj_bias", "down_proj_bias")
 
@@ -29,11 +30,17 @@ class ExpertLayer:
     def weights(self, expert: int) -> dict[str, torch.Tensor]:
         return {name: getattr(self.module, name)[expert] for name in self.weight_names}
 
+    @cached_property
+    def shapes(self) -> dict[str, torch.Size]:
+        """Of one expert's weights."""
+        return {name: getattr(self.module, name).shape[1:] for name in self.weight_names}
+
+    @cached_property
     def is_swiglu(self) -> bool:
         """Whether an expert is seen to be down(silu(gate) * up) and no more: families differ, whatever they declare."""
         module = self.module
         plain = self.weight_names == ("gate_up_proj", "down_proj") and not module.is_transposed
-        if not plain or getattr(module, "has_post_expert_norm", False) or module.down_proj.is_cuda:
+        if not plain or getattr(module, "has_post_expert_norm", False):
             return False
         both = 100 * torch.randn(2, 2 * module.down_proj.shape[2], generator=torch.Generator().manual_seed(0)) ** 5
         gate, up = both.chunk(2, dim=-1)
@@ -51,11 +58,13 @@ def expert_layers(model: torch.nn.Module) -> list[ExpertLayer]:
 class Routing:
     """One layer's routing decision for a pass. Experts may run in any order; their outputs are summed in one."""
 
-    def __init__(self, module: Any, hidden: torch.Tensor, choices: torch.Tensor, shares: torch.Tensor) -> None:
+    def __init__(
+        self, device: Device, layer: ExpertLayer, hidden: torch.Tensor, choices: torch.Tensor, shares: torch.Tensor, runner: object = None
+    ) -> None:
         self.hidden = hidden  # [packed tokens, hidden size]: the router's input
         self.choices = choices  # [packed tokens, k]
         self.shares = shares  # [packed tokens, k]
-        self._module = module
+        self._device, self._layer, self._module, self._runner = device, layer, layer.module, runner
         self._outputs: dict[int, torch.Tensor] = {}
         self._spans: dict[int, slice] | None = None
         if len(hidden) == 1:
@@ -70,9 +79,22 @@ class Routing:
 
     def run(self, expert: int, weights: Mapping[str, torch.Tensor]) -> None:
         """`weights` is as `ExpertLayer.weights` gives. On a GPU the work is only queued when this returns."""
+        if self._runner is not None:
+            self._check(expert, weights)
         states = self.hidden if self._spans is None else self.hidden.index_select(0, self._tokens[self._spans[expert]])
-        output = swiglu(states, weights["gate_up_proj"], weights["down_proj"]) if self._module.harness_swiglu else None
-        self._outputs[expert] = self._step_by_step(expert, states, weights) if output is None else output
+        if self._layer.is_swiglu:
+            self._outputs[expert] = self._device.swiglu(states, weights["gate_up_proj"], weights["down_proj"])
+        else:
+            self._outputs[expert] = self._step_by_step(expert, states, weights)
+
+    def _check(self, expert: int, weights: Mapping[str, torch.Tensor]) -> None:
+        if expert not in self.experts:
+            raise broken_rule(self._runner, f"routing.run takes only the chosen experts, {self.experts}, not {expert}")
+        for name, shape in self._layer.shapes.items():
+            weight = weights.get(name) if isinstance(weights, Mapping) else weights
+            if not isinstance(weight, torch.Tensor) or weight.shape != shape:
+                rule = f"routing.run needs weights['{name}'] of shape {list(shape)}, not {describe(weight)}"
+                raise broken_rule(self._runner, rule)
 
     def _step_by_step(self, expert: int, states: torch.Tensor, weights: Mapping[str, torch.Tensor]) -> torch.Tensor:
         module = self._module
@@ -86,6 +108,8 @@ class Routing:
         return states
 
     def mixed(self) -> torch.Tensor:
+        if skipped := [expert for expert in self.experts if expert not in self._outputs]:
+            raise broken_rule(self._runner, f"run_experts must run each of routing.experts, but left out {skipped}")
         if self._spans is None:
             outputs = torch.cat([self._outputs[expert] for expert in self._chosen])
             return (outputs * self.shares.view(-1, 1)).sum(dim=0, keepdim=True).to(self.hidden.dtype)
@@ -100,4 +124,34 @@ class Routing:
         bias = weights.get(f"{name}_bias")
         if self._module.is_transposed:
             return states @ weights[name] if bias is None else torch.addmm(bias, states, weights[name])
-        return plain_linear(states, weights[name], bias)
+        return self._device.linear(states, weights[name], bias)
+
+
+@runtime_checkable
+class ExpertRunner(Protocol):
+    """What the engine knows of the `ExpertSource` seam."""
+
+    def run_experts(self, layer: int, routing: Routing) -> None: ...
+
+
+def mix_experts(
+    device: Device,
+    runner: ExpertRunner | None,
+    index: int,
+    layer: ExpertLayer,
+    hidden: torch.Tensor,
+    choices: torch.Tensor,
+    shares: torch.Tensor,
+) -> torch.Tensor:
+    """One layer's output. Without a runner, the experts' weights are the model's own."""
+    routing = Routing(device, layer, hidden, choices, shares, runner)
+    if runner is not None:
+        runner.run_experts(index, routing)
+    else:
+        for expert in routing.experts:
+            routing.run(expert, layer.weights(expert))
+    return routing.mixed()
+
+
+def skip_experts(hidden: torch.Tensor, _choices: torch.Tensor, _shares: torch.Tensor) -> torch.Tensor:
+    return torch.zeros_like(hidden)

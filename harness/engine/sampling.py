@@ -1,11 +1,19 @@
-"""Choosing tokens, and the exact acceptance of drafts (Leviathan et al. 2023; Chen et al. 2023)."""
+"""Choosing tokens so that drafts leave the model's distribution as it is (Leviathan et al. 2023; Chen et al. 2023).
 
+The model makes a choice after every drafted token at once, on the device. A draft is accepted where it equals the
+choice before it, so a step reads from the device only once.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
 
 import torch
 
-from harness.engine.seams import Draft
+from harness.engine.drafts import Draft
+
+NOT_FINITE = -1  # in place of a choice
+_LEAST_TEMPERATURE = 1e-20  # below it, dividing the logits could overflow float32
 
 
 @dataclass(frozen=True)
@@ -15,41 +23,76 @@ class Sampling:
 
     @property
     def greedy(self) -> bool:
-        return self.temperature == 0
+        return self.temperature < _LEAST_TEMPERATURE
 
     def probabilities(self, logits: torch.Tensor) -> torch.Tensor:
         probabilities = torch.softmax(logits.float() / self.temperature, dim=-1)
         if self.top_p >= 1:
             return probabilities
         ranked, order = probabilities.sort(dim=-1, descending=True, stable=True)
-        ranked = ranked.masked_fill(ranked.cumsum(dim=-1) - ranked >= self.top_p, 0)
+        beyond = ranked.cumsum(dim=-1) - ranked >= self.top_p
+        beyond[..., 0] = False  # a tiny top_p is 0 in float32
+        ranked = ranked.masked_fill(beyond, 0)
         return probabilities.scatter_(-1, order, ranked / ranked.sum(dim=-1, keepdim=True))
 
     @staticmethod
     def draw(weights: torch.Tensor, random: Random) -> int:
         """Randomness comes from the host, so that a seed means the same on every device and in every batch."""
-        edges = weights.double().cumsum(dim=0)
-        return int(torch.searchsorted(edges, edges[-1] * random.random(), right=True))
+        return int(_draw(weights[None], torch.tensor([random.random()], dtype=torch.float64, device=weights.device)))
+
+    def choose(self, logits: torch.Tensor, drafts: Sequence[Draft], randoms: Sequence[Random]) -> list[list[int]]:
+        """For each row, the model's token after the row's last token and after each of its drafts.
+
+        `logits` has those lines, row after row. Each stream then moves on by the draws that the accepted path used.
+        """
+        best_logits, choices = logits.max(dim=-1)
+        if not self.greedy:
+            choices = _sampled(self.probabilities(logits), drafts, randoms)
+        flat = iter(choices.where(best_logits.isfinite(), NOT_FINITE).tolist())
+        by_row = [[next(flat) for _ in range(len(draft.tokens) + 1)] for draft in drafts]
+        if not self.greedy:
+            for draft, random, chosen in zip(drafts, randoms, by_row, strict=True):
+                accepted = len(draft.path(chosen))
+                drew_again = draft.probabilities is not None and accepted < len(draft.tokens)
+                for _ in range(accepted + 1 + drew_again):
+                    random.random()
+        return by_row
 
 
-def accept_greedily(draft: Draft, best: list[int]) -> list[int]:
-    """The drafts that agree with the model's choices, then the model's own token."""
-    agreed = next((i for i, token in enumerate(draft.tokens) if token != best[i]), len(draft.tokens))
-    return best[: agreed + 1]
+def _sampled(target: torch.Tensor, drafts: Sequence[Draft], randoms: Sequence[Random]) -> torch.Tensor:
+    """A token at depth d uses the stream's d-th draw, as in plain decoding, so drafts chosen outright change nothing."""
+    draws: list[tuple[float, float]] = []
+    for draft, random in zip(drafts, randoms, strict=True):
+        levels = [0, *(depth + 1 for depth in draft.depths)]
+        ahead = _peek(random, max(levels) + 2)
+        draws += [(ahead[level], ahead[level + 1]) for level in levels]
+    first, second = torch.tensor(draws, dtype=torch.float64, device=target.device).T
+    choices, start = _draw(target, first), 0
+    for draft in drafts:
+        if draft.probabilities is not None and draft.tokens:
+            lines = slice(start, start + len(draft.tokens))
+            choices[lines] = _accept_or_redraw(draft, target[lines], first[lines], second[lines])
+        start += len(draft.tokens) + 1
+    return choices
 
 
-def accept_sampled(draft: Draft, target: torch.Tensor, random: Random) -> list[int]:
-    """`target` has the model's probabilities at each draft and after the last. The result follows them exactly."""
-    for index, token in enumerate(draft.tokens):
-        wanted = target[index]
-        if draft.probabilities is None:
-            # The same rule for a draft chosen outright, with the very draws of plain decoding: equal tokens too.
-            if (own := Sampling.draw(wanted, random)) != token:
-                return [*draft.tokens[:index], own]
-            continue
-        offered = draft.probabilities[index].to(wanted)
-        if random.random() * float(offered[token]) >= float(wanted[token]):
-            shortfall = (wanted - offered).clamp_(min=0)
-            # Rounding alone can reject a draft from an equal distribution, and then nothing falls short.
-            return [*draft.tokens[:index], Sampling.draw(shortfall if shortfall.any() else wanted, random)]
-    return [*draft.tokens, Sampling.draw(target[len(draft.tokens)], random)]
+def _accept_or_redraw(draft: Draft, wanted: torch.Tensor, tests: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
+    assert draft.probabilities is not None
+    offered, tokens = draft.probabilities.to(wanted), torch.tensor(draft.tokens, device=wanted.device)[:, None]
+    accepted = tests * offered.gather(1, tokens)[:, 0] < wanted.gather(1, tokens)[:, 0]
+    shortfall = (wanted - offered).clamp_(min=0)
+    # Rounding alone can reject a draft from an equal distribution, and then nothing falls short.
+    shortfall = shortfall.where(shortfall.any(dim=1, keepdim=True), wanted)
+    return tokens[:, 0].where(accepted, _draw(shortfall, draws))
+
+
+def _draw(weights: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
+    edges = weights.double().cumsum(dim=1)
+    return torch.searchsorted(edges, edges[:, -1:] * draws[:, None], right=True)[:, 0]
+
+
+def _peek(random: Random, count: int) -> list[float]:
+    state = random.getstate()
+    ahead = [random.random() for _ in range(count)]
+    random.setstate(state)
+    return ahead

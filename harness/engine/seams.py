@@ -1,72 +1,47 @@
 """What a method implements to shape the generation loop."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from dataclasses import dataclass, field
 
 import torch
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
-
-    from harness.engine.batch import Batch, Row
-    from harness.engine.device import Device
-    from harness.engine.experts import Routing
-    from harness.engine.kv import KVBlock
-    from harness.engine.model.loading import ModelSource
-    from harness.engine.passes import Pass
-
-
-class ModelLoader(Protocol):
-    """A frozen dataclass, so that equal loaders share a load."""
-
-    def __call__(self, source: "ModelSource", device: "Device") -> "PreTrainedModel": ...
-
-
-@dataclass(frozen=True)
-class LayerView:
-    """One row's attention inputs in one layer, after rotary encoding."""
-
-    row: "Row"
-    layer: int
-    queries: torch.Tensor  # [query heads, new tokens, size]; the new tokens are the last of the keys
-    keys: torch.Tensor  # [KV heads, all tokens, size]
-    scale: float
-    bias: torch.Tensor | None  # [query heads, observed, all tokens]: sliding window and ALiBi, to add to logits
-
-
-@dataclass(frozen=True)
-class Draft:
-    tokens: Sequence[int] = ()
-    probabilities: torch.Tensor | None = None  # [tokens, vocabulary] they were drawn from; None if chosen outright
+from harness.engine.batch import Batch, Row
+from harness.engine.drafts import Draft
+from harness.engine.experts import Routing
+from harness.engine.kv.block import KVBlock
+from harness.engine.kv.packing import extremes
+from harness.engine.passes import PassHooks
+from harness.engine.views import LayerView
 
 
 @dataclass(frozen=True)
 class Verdict:
     """What became of one row's draft."""
 
-    row: "Row"
-    drafted: int  # drafts verified, after the cut at the length limit
+    row: Row
+    drafted: int  # tokens verified, after the cut at the length limit
     accepted: int
     committed: Sequence[int]  # accepted drafts and the model's own token, cut where the row ended
+    draft: Draft = field(default_factory=Draft)  # as it was verified
+    path: Sequence[int] = ()  # the accepted tokens' indices in `draft`
 
 
-class Runtime:
+class Runtime(PassHooks):
     """The live side of a method. The hooks here are called on every method; each seam adds its own."""
+
+    # Whether it exports rows or rolls them back. If no method does, what leaves a sliding window is freed.
+    needs_whole_rows = True
 
     def reset(self) -> None:
         """Forgets all that earlier requests left. Called, untimed, after warm-up and before each repeat."""
 
-    def prepare(self, batch: "Batch") -> None:
+    def prepare(self, batch: Batch) -> None:
         """One-off work for a batch, before the clock starts. Reported as `prepare_ms`."""
 
-    def before_pass(self, current: "Pass") -> None:
-        """Called before each forward pass of the engine's model."""
+    def retire(self, batch: Batch, row: Row) -> None:
+        """Timed. Called when a row ends, while the store still holds it. Under load its KV is freed next."""
 
-    def after_pass(self, current: "Pass") -> None:
-        """Called after it, with `current.hidden` and `current.logits` set."""
-
-    def finish(self, batch: "Batch") -> None:
+    def finish(self, batch: Batch) -> None:
         """Called after the clock stops. Writes each row's `figures` and `ratios`, and calls `row.mark_active`."""
 
     def close(self) -> None:
@@ -76,7 +51,9 @@ class Runtime:
 class ExpertSource(Runtime):
     """The WEIGHTS seam, for routed experts."""
 
-    def run_experts(self, layer: int, routing: "Routing") -> None:
+    needs_whole_rows = False
+
+    def run_experts(self, layer: int, routing: Routing) -> None:
         """Calls `routing.run(expert, weights)` once for each of `routing.experts`. `layer` counts MoE layers."""
         raise NotImplementedError
 
@@ -84,7 +61,7 @@ class ExpertSource(Runtime):
 class ContextSource(Runtime):
     """The CONTEXT seam."""
 
-    def load_context(self, batch: "Batch", row: "Row") -> None:
+    def load_context(self, batch: Batch, row: Row) -> None:
         """Timed. Fills the row's KV, then calls `row.skip` or `row.set_pending` to say what is left to prefill.
 
         At most `row.reusable` leading tokens of an ordinary prompt may be covered. Where `batch.transport` is set,
@@ -96,10 +73,11 @@ class ContextSource(Runtime):
 class Transport(Runtime):
     """The TRANSPORT seam. Without a ContextSource, the engine packs each context untimed and times its delivery."""
 
-    def pack(self, block: "KVBlock", token_ids: Sequence[int]) -> bytes:
+    def pack(self, block: KVBlock, token_ids: Sequence[int]) -> bytes:
+        """Turns the KV of these tokens into the bytes that are stored or sent."""
         raise NotImplementedError
 
-    def deliver(self, payload: bytes, batch: "Batch", row: "Row") -> None:
+    def deliver(self, payload: bytes, batch: Batch, row: Row) -> None:
         """Timed. Appends the packed entries to the row's KV. Time not really spent goes in `batch.modelled_s`."""
         raise NotImplementedError
 
@@ -107,23 +85,52 @@ class Transport(Runtime):
 class Keeper(Runtime):
     """The KEEP seam."""
 
+    needs_whole_rows = False
     observed: int = 0  # this many tokens before the cut are always prefilled, so that `keep` sees their queries
+    every: int | None = None  # `keep` is called again each time that a row has decoded this many tokens
+    tracks_attention: bool = False  # whether `view.attention` has the attention that each entry has received so far
 
-    def cut(self, row: "Row") -> int:
+    def cut(self, row: Row) -> int:
         """After how many prompt tokens to select. The rest is then prefilled over what was kept."""
         return len(row.request.prompt)
 
     def keep(self, view: LayerView) -> torch.Tensor | None:
-        """Ascending indices into `view.keys`, [KV heads or query heads, kept]; None keeps all."""
+        """Which of one layer's entries stay. The others are freed before the next layer is computed.
+
+        Returns None to keep them all; or a boolean mask, [KV heads, entries], with which heads may keep unequal
+        numbers; or distinct indices, [KV heads, kept]. With a line for each query head in place of each KV head, every
+        query head gets its own copy of what it keeps.
+        """
         raise NotImplementedError
+
+    def after_cut(self, batch: Batch, row: Row) -> None:
+        """Timed. Called once every layer has been through `keep` at the cut. It may still `batch.store.evict`."""
+
+
+class Quantiser(Runtime):
+    """The FORMAT seam: the live cache is held as codes, which attention reads without expanding the cache.
+
+    A page of 32 entries is packed once the row's prompt is computed and `exact` newer entries follow the page. Keys are
+    grouped by channel over a page, and values by token over up to 32 channels.
+    """
+
+    needs_whole_rows = False
+    bits: int = 4  # 2, 4 or 8
+    exact: int = 32
+
+    def limits(self, groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The values of each group's lowest and highest codes. A group is the last dimension; what is outside clips."""
+        return extremes(groups)
 
 
 class Proposer(Runtime):
     """The PROPOSE seam. The engine verifies exactly, for greedy decoding and for sampling."""
 
-    def propose(self, batch: "Batch", rows: Sequence["Row"]) -> Sequence[Draft]:
+    needs_whole_rows = False
+
+    def propose(self, batch: Batch, rows: Sequence[Row]) -> Sequence[Draft]:
         """One draft for each unfinished row, to follow `row.request.prompt + row.output`."""
         raise NotImplementedError
 
-    def observe(self, batch: "Batch", verdicts: Sequence[Verdict], draft_s: float, verify_s: float) -> None:
+    def observe(self, batch: Batch, verdicts: Sequence[Verdict], draft_s: float, verify_s: float) -> None:
         """Timed. Called after each round, with the synchronised seconds that it took."""

@@ -1,44 +1,65 @@
-"""For families without the attention interface: their attention modules get a forward over their own projections."""
+"""Families whose layers hand no further arguments to attention. The pass travels in the place of their cache."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
-from harness.engine.attention_math import Attend, Scoring
+from harness.engine.attention import AttentionRule
+from harness.engine.passes import ModelCall
 
 
-def connect_mpt(model: PreTrainedModel, attend: Attend) -> dict[str, Any]:
-    slopes = -model.base_model.build_mpt_alibi_tensor(model.config.n_heads, 2, device=model.device)[:, 0, 0]
+def connect_mpt(model: PreTrainedModel) -> Callable[..., torch.Tensor]:
+    base = model.base_model
+    slopes = -base.build_mpt_alibi_tensor(model.config.n_heads, 2, device=model.device)[:, 0, 0]
 
-    def forward(module: Any, hidden_states: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, None]:
-        projected = module.Wqkv(hidden_states)
+    def attend(module: Any, hidden: torch.Tensor, **named: Any) -> tuple[torch.Tensor, None]:
+        call = named.get("cache") or named["past_key_values"]  # transformers renamed it
+        projected = module.Wqkv(hidden)
         if module.clip_qkv:
             projected = projected.clamp(-module.clip_qkv, module.clip_qkv)
         queries, keys, values = projected.unflatten(-1, (3, module.n_heads, -1)).permute(2, 0, 3, 1, 4)
-        mixed = attend(module.layer_idx, queries, keys, values, Scoring(module.softmax_scale, slopes=slopes))
-        return module.out_proj(mixed.transpose(1, 2).flatten(2)), None
+        mixed = call.attend(queries, keys, values, partial(AttentionRule, module.softmax_scale, slopes=slopes))
+        return module.out_proj(mixed.flatten(2)), None
 
-    for block in model.base_model.blocks:
-        block.attn.forward = partial(forward, block.attn)
-    # A ready-made mask, which nothing reads, stops the model from building a square one.
-    return {"attention_mask": torch.zeros(1, 1, 1, 1, dtype=torch.bool, device=model.device)}
+    def forward(tokens: torch.Tensor, _positions: torch.Tensor, call: ModelCall) -> torch.Tensor:
+        hidden = base.wte(tokens)
+        for block in base.blocks:
+            hidden = block(hidden, position_bias=None, attention_mask=None, layer_past=call)[0]
+        return model.lm_head(call.for_logits(base.norm_f(hidden)))[0]
+
+    for block in base.blocks:
+        block.attn.forward = partial(attend, block.attn)
+    return forward
 
 
-def connect_older_falcon(model: PreTrainedModel, attend: Attend) -> None:
-    """Falcon lacks the interface in transformers 5.17, where its attention still has `_split_heads`."""
+def connect_falcon(model: PreTrainedModel) -> Callable[..., torch.Tensor]:
     from transformers.models.falcon.modeling_falcon import apply_rotary_pos_emb
 
-    def forward(module: Any, hidden_states: torch.Tensor, *_: Any, **named: Any) -> tuple[torch.Tensor, None]:
-        queries, keys, values = (
-            part.transpose(1, 2) for part in module._split_heads(module.query_key_value(hidden_states))
-        )
+    base = model.base_model
+    # Falcon lacks the attention interface in transformers 5.17, where its attention still has `_split_heads`.
+    is_older = hasattr(base.h[0].self_attention, "_split_heads")
+
+    def attend(stock: Callable, hidden: torch.Tensor, layer_past: ModelCall, **named: Any) -> Any:
+        return stock(hidden, harness_call=layer_past, **named)
+
+    def attend_older(module: Any, hidden: torch.Tensor, layer_past: ModelCall, **named: Any) -> Any:
+        queries, keys, values = (part.transpose(1, 2) for part in module._split_heads(module.query_key_value(hidden)))
         replicas = keys.shape[1] // module.num_kv_heads
         queries, keys = apply_rotary_pos_emb(queries, keys[:, ::replicas], *named["position_embeddings"])
-        mixed = attend(module.layer_idx, queries, keys, values[:, ::replicas], Scoring(module.inv_norm_factor))
-        return module.dense(mixed.transpose(1, 2).flatten(2)), None
+        mixed = layer_past.attend(queries, keys, values[:, ::replicas], partial(AttentionRule, module.inv_norm_factor))
+        return module.dense(mixed.flatten(2)), None
 
-    for block in model.base_model.h:
-        if hasattr(block.self_attention, "_split_heads"):
-            block.self_attention.forward = partial(forward, block.self_attention)
+    def forward(tokens: torch.Tensor, positions: torch.Tensor, call: ModelCall) -> torch.Tensor:
+        hidden = base.word_embeddings(tokens)
+        named = {"position_embeddings": base.rotary_emb(hidden, positions)} | ({"alibi": None} if is_older else {})
+        for block in base.h:
+            hidden = block(hidden, attention_mask=None, layer_past=call, **named)[0]
+        return model.lm_head(call.for_logits(base.ln_f(hidden)))[0]
+
+    for block in base.h:
+        module = block.self_attention
+        module.forward = partial(attend_older, module) if is_older else partial(attend, module.forward)
+    return forward

@@ -9,35 +9,33 @@ from transformers import AttentionInterface, PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 
 from harness.core.errors import UserError, require
-from harness.engine.attention_math import Attend, Scoring
-from harness.engine.experts import expert_layers
+from harness.engine.attention import AttentionRule
 from harness.engine.model import adapters
+from harness.engine.passes import ModelCall
 
 _NAME = "harness"
-MixExperts = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+# Takes tokens and positions, each [1, packed tokens], and returns the logits that the call asks for.
+Forward = Callable[[torch.Tensor, torch.Tensor, ModelCall], torch.Tensor]
 
 
-def connect(model: PreTrainedModel, attend: Attend, mix_experts: MixExperts) -> dict[str, Any]:
-    """Returns the further arguments that the model's forward needs. Only this model is changed."""
+def connect(model: PreTrainedModel) -> Forward:
+    """Only this model is changed. Each of its expert layers then needs a `harness_mix` to compute it."""
     config = model.config
     require(not getattr(config, "alibi", False), "Falcon's ALiBi variants are not supported; its rotary ones are")
     if config.model_type == "mpt":
-        return adapters.connect_mpt(model, attend)
-    if config.model_type == "falcon":
-        adapters.connect_older_falcon(model, attend)
+        return adapters.connect_mpt(model)
     AttentionInterface.register(_NAME, _attention)
     ExpertsInterface.register(_NAME, _experts)
-    layer_windows = windows(config)
-    for module in model.modules():
-        if getattr(module, "layer_idx", None) is not None:
-            module.harness_attend = partial(attend, module.layer_idx)
-            module.harness_window = layer_windows[module.layer_idx]
-    for index, layer in enumerate(expert_layers(model)):
-        layer.module.harness_mix = partial(mix_experts, index)
-        layer.module.harness_swiglu = layer.is_swiglu()
     config._attn_implementation = _NAME
     config._experts_implementation = _NAME
-    return {}
+    if config.model_type == "falcon":
+        return adapters.connect_falcon(model)
+    model.get_decoder().register_forward_hook(_choose_hidden, with_kwargs=True)
+
+    def forward(tokens: torch.Tensor, positions: torch.Tensor, call: ModelCall) -> torch.Tensor:
+        return model(tokens, position_ids=positions, use_cache=False, harness_call=call).logits[0]
+
+    return forward
 
 
 def windows(config: Any) -> list[int | None]:
@@ -52,26 +50,32 @@ def windows(config: Any) -> list[int | None]:
     return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
-def needs_positions(config: Any) -> bool:
-    return config.model_type == "mpt" or any(windows(config))
-
-
 def _attention(
     module: Any,
     queries: torch.Tensor,
     keys: torch.Tensor,
     values: torch.Tensor,
     attention_mask: torch.Tensor | None,
-    scaling: float | None = None,
-    softcap: float | None = None,
-    s_aux: torch.Tensor | None = None,
-    position_bias: torch.Tensor | None = None,
-    **_: Any,
+    harness_call: ModelCall | None = None,
+    **options: Any,
 ) -> tuple[torch.Tensor, None]:
-    if attention_mask is not None or position_bias is not None:
+    if harness_call is None:
+        raise UserError(f"{type(module).__name__} was run without the engine's pass: use Engine.forward")
+    if attention_mask is not None or options.get("position_bias") is not None:
         raise UserError(f"{type(module).__name__} builds its own attention mask, which the engine does not support")
-    scoring = Scoring(scaling or queries.shape[-1] ** -0.5, module.harness_window, None, softcap, s_aux)
-    return module.harness_attend(queries, keys, values, scoring).transpose(1, 2).contiguous(), None
+    return harness_call.attend(queries, keys, values, partial(_rule, module, queries.shape[-1], options)), None
+
+
+def _rule(module: Any, key_size: int, options: dict[str, Any]) -> AttentionRule:
+    layer_windows = windows(module.config) if hasattr(module, "config") else []
+    window = layer_windows[module.layer_idx] if any(layer_windows) else None
+    scale = options.get("scaling") or key_size**-0.5
+    return AttentionRule(scale, window, None, options.get("softcap"), options.get("s_aux"))
+
+
+def _choose_hidden(_decoder: torch.nn.Module, _arguments: object, named: dict[str, Any], output: Any) -> None:
+    if (call := named.get("harness_call")) is not None:
+        output.last_hidden_state = call.for_logits(output.last_hidden_state)
 
 
 def _experts(module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 import torch
 import torch.nn.functional as F
 
-from harness.engine.linear_kernel import PanelWeights, unpacked_product
+from harness.engine.cpu.linear_kernel import PanelWeights, unpacked_product
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 _TYPICAL_ROWS = 4

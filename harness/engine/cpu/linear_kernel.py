@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from harness.engine import x86
+from harness.engine.cpu import x86
 
 _PANEL = 64
 _MOST_UNPACKED_ROWS = 64  # past this, oneDNN is as fast

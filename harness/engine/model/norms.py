@@ -11,27 +11,21 @@ class FusedNorm(torch.nn.Module):
         super().__init__()
         self.weight = weight
         self.variance_epsilon = epsilon
-        self._epsilon = torch.tensor(epsilon)
         self._shape = tuple(weight.shape)
 
     def forward(self, states: torch.Tensor) -> torch.Tensor:
-        if states.is_cuda or states.dtype != torch.float32:
-            return F.rms_norm(states, self._shape, self.weight, self.variance_epsilon)
-        # On a CPU, rms_norm is the six operations that it would replace.
-        length = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
-        scale = torch.addcmul(self._epsilon, length, length, value=1 / self._shape[0]).rsqrt_()
-        return (states * scale).mul_(self.weight)
+        return F.rms_norm(states, self._shape, self.weight, self.variance_epsilon)
 
 
 @torch.no_grad()
-def fuse_norms(model: Any) -> None:
+def fuse_norms(model: Any, norm: type[FusedNorm]) -> None:
     """Replaces each norm that is seen to compute the same: families differ, whatever their classes are called."""
     generator = torch.Generator().manual_seed(0)
     for name, module in list(model.named_modules()):
         if not _is_candidate(module):
             continue
         weight, epsilon = module.weight, module.variance_epsilon
-        fused = FusedNorm(weight, epsilon)
+        fused = norm(weight, epsilon)
         # One row is small enough for epsilon to matter.
         states = (torch.randn(2, len(weight), generator=generator) * torch.tensor([[1], [epsilon**0.5]])).to(weight)
         tolerance = 8 * torch.finfo(weight.dtype).eps

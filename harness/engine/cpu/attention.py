@@ -1,0 +1,107 @@
+"""Binds the CPU's attention kernels. kernels/attention_call.h declares the structs that are packed here."""
+
+import ctypes
+import struct
+from collections.abc import Callable, Sequence
+from functools import partial
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+
+from harness.core.native import load_library
+from harness.engine.attention import AttendLayer, Attention, AttentionRule
+from harness.engine.kv.block import KVShape
+from harness.engine.kv.layout import PassLayout
+from harness.engine.kv.tables import PageTables
+
+_ELEMENTS = {torch.float32: "float", torch.bfloat16: "BFloat16", torch.float16: "Float16"}
+_CALL, _LAYER, _PASS, _RULE = (struct.Struct(fields) for fields in ("15q", "18q", "7q", "3q2d"))
+_NO_TENSOR = (0, 0, 0)
+
+
+class _Struct:
+    """A C struct, which keeps alive the arrays that it points to."""
+
+    def __init__(self, packed: bytes, *arrays: object) -> None:
+        self._buffer, self._arrays = ctypes.create_string_buffer(packed), arrays
+        self.address = ctypes.addressof(self._buffer)
+
+
+class NativeAttention(Attention):
+    """Raises UserError if the kernels cannot be compiled."""
+
+    name = "native"
+
+    def __init__(self, shapes: Sequence[KVShape], dtype: torch.dtype) -> None:
+        self._kernels = [_kernel(shape, dtype) for shape in shapes]
+        self._rules: WeakKeyDictionary[AttentionRule, _Struct] = WeakKeyDictionary()
+
+    def bind(self, tables: PageTables, layout: PassLayout) -> AttendLayer:
+        arrays = np.array(layout.feeds, np.int32), layout.positions, layout.nodes
+        fields = *(array.ctypes.data for array in arrays), *map(len, arrays), torch.get_num_threads()
+        return partial(self._attend, tables, _Struct(_PASS.pack(*fields), arrays), len(layout.positions))
+
+    def _attend(
+        self,
+        tables: PageTables,
+        current: _Struct,
+        tokens: int,
+        layer: int,
+        rule: AttentionRule,
+        queries: torch.Tensor,
+        keys: torch.Tensor | None,
+        values: torch.Tensor | None,
+    ) -> torch.Tensor:
+        shape, dtype, heads = tables.shapes[layer], tables.dtype, queries.shape[1]
+        if rule not in self._rules:
+            self._rules[rule] = _rule(rule, heads)
+        queries, query_fields = _tensor(queries, (1, heads, tokens, shape.key_size), dtype)
+        keys, key_fields = _tensor(keys, (1, shape.heads, tokens, shape.key_size), dtype)
+        values, value_fields = _tensor(values, (1, shape.heads, tokens, shape.value_size), dtype)
+        output = torch.empty(1, tokens, heads, shape.value_size, dtype=torch.float32)
+        pages = tables.derived(("cpu", layer), lambda: _layer(tables, layer))
+        structs = current.address, self._rules[rule].address, pages.address
+        call = _CALL.pack(*structs, *query_fields, *key_fields, *value_fields, output.data_ptr(), heads, shape.heads)
+        if self._kernels[layer](call):
+            raise RuntimeError(f"the KV store's tables for layer {layer} do not match the pass")
+        return output if dtype == torch.float32 else output.to(dtype)
+
+
+def _kernel(shape: KVShape, dtype: torch.dtype) -> Callable[[bytes], int]:
+    sizes = f"-DKEY_SIZE={shape.key_size}", f"-DVALUE_SIZE={shape.value_size}"
+    function = load_library("attention.cpp", [f"-DELEMENT={_ELEMENTS[dtype]}", *sizes]).store_and_attend
+    function.argtypes, function.restype = [ctypes.c_char_p], ctypes.c_int
+    return function
+
+
+def _tensor(
+    part: torch.Tensor | None, shape: tuple[int, ...], dtype: torch.dtype
+) -> tuple[torch.Tensor | None, tuple[int, int, int]]:
+    """The tensor that the kernel will read, which the caller keeps alive, and its struct's fields."""
+    if part is None:
+        return None, _NO_TENSOR
+    if part.shape != shape:
+        raise RuntimeError(f"attention was given a tensor of shape {tuple(part.shape)} in place of {shape}")
+    if part.dtype != dtype or part.stride(3) != 1:
+        part = part.to(dtype).contiguous()
+    _, head_stride, token_stride, _ = part.stride()
+    return part, (part.data_ptr(), head_stride, token_stride)
+
+
+def _rule(rule: AttentionRule, heads: int) -> _Struct:
+    per_head = [part if part is None else part.float().view(heads).contiguous() for part in (rule.slopes, rule.sinks)]
+    addresses = (0 if part is None else part.data_ptr() for part in per_head)
+    return _Struct(_RULE.pack(*addresses, rule.window or 0, rule.scale, rule.softcap or 0), per_head)
+
+
+def _layer(tables: PageTables, layer: int) -> _Struct:
+    arrays = [table[layer] for table in (tables.pages, tables.lengths, tables.sealed, tables.heads)]
+    exact = tables.exact[layer]
+    fields = [*(array.ctypes.data for array in arrays), *arrays[0].shape]
+    fields += [exact.capacity, *(buffer.data_ptr() for buffer in exact.buffers)]
+    if tables.packing is None:
+        return _Struct(_LAYER.pack(*fields, *[0] * 7))
+    packed = tables.packed[layer]
+    fields += [tables.packing.bits, packed.capacity, *(buffer.data_ptr() for buffer in packed.buffers)]
+    return _Struct(_LAYER.pack(*fields))

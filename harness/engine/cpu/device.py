@@ -1,0 +1,78 @@
+"""The CPU as a device."""
+
+import ctypes
+import platform
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import psutil
+import torch
+
+from harness.core.errors import UserError
+from harness.engine.attention import Attention
+from harness.engine.cpu import linear_kernel
+from harness.engine.cpu.attention import NativeAttention
+from harness.engine.cpu.linear import plain_linear, prepack_linears
+from harness.engine.cpu.norms import VectorNorm
+from harness.engine.device import Device, Peak
+from harness.engine.kv.block import KVShape
+from harness.engine.model.norms import fuse_norms
+
+_MEMORY_POLL_S = 0.02
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class CpuDevice(Device, kind="cpu"):
+    def __init__(self, kind: str = "cpu", spread: bool = False) -> None:
+        super().__init__(kind, spread)
+        if _GLIBC:
+            # Otherwise each layer's activations go back to the system, and are faulted in again by the next.
+            _GLIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+            _GLIBC.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+    def trim_heap(self) -> None:
+        if _GLIBC:
+            _GLIBC.malloc_trim(0)
+
+    @contextmanager
+    def peak_memory(self) -> Iterator[Peak]:
+        """The process's private memory. The kernel's own high-water mark counts mapped files, so it cannot serve."""
+        peak, process, ended = Peak(), psutil.Process(), threading.Event()
+
+        def read() -> None:
+            memory = process.memory_info()
+            peak.bytes = max(peak.bytes, memory.rss - getattr(memory, "shared", 0))
+
+        def poll() -> None:
+            while not ended.wait(_MEMORY_POLL_S):
+                read()
+
+        poller = threading.Thread(target=poll, daemon=True)
+        poller.start()
+        try:
+            yield peak
+        finally:
+            ended.set()
+            poller.join()
+            read()
+
+    def optimise(self, model: torch.nn.Module) -> None:
+        prepack_linears(model)
+        fuse_norms(model, VectorNorm)
+
+    def attention(self, shapes: Sequence[KVShape], dtype: torch.dtype) -> Attention:
+        try:
+            return NativeAttention(shapes, dtype)
+        except UserError as error:
+            print(f"note: attention will run much more slowly: {error}", file=sys.stderr)
+            return Attention()
+
+    def linear(self, states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        return plain_linear(states, weight, bias)
+
+    def swiglu(self, states: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor) -> torch.Tensor:
+        output = linear_kernel.swiglu(states, gate_up, down)
+        return super().swiglu(states, gate_up, down) if output is None else output

@@ -1,0 +1,80 @@
+"""NVIDIA GPUs as a device."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from harness.core.errors import require
+from harness.engine.device import CopyLane, Device, Fence, Peak
+from harness.engine.model.norms import FusedNorm, fuse_norms
+
+
+class StreamFence(Fence):
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self.event = stream.record_event()
+
+    def done(self) -> bool:
+        return self.event.query()
+
+    def wait(self) -> None:
+        self.event.synchronize()
+
+
+class StreamLane(CopyLane):
+    """Copies on a stream of its own."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)
+
+    def copy(self, target: torch.Tensor, source: torch.Tensor, after: Fence | None = None) -> Fence:
+        if isinstance(after, StreamFence):
+            self._stream.wait_event(after.event)
+        with torch.cuda.stream(self._stream):
+            target.copy_(source, non_blocking=True)
+        return StreamFence(self._stream)
+
+
+class CudaDevice(Device, kind="cuda"):
+    compile_mode = "reduce-overhead"
+    compile_runs = 3  # one warms up, one records a graph, one replays it
+
+    def __init__(self, kind: str = "cuda", spread: bool = False) -> None:
+        require(torch.cuda.is_available(), "device=cuda, but torch sees no GPU")
+        super().__init__(kind, spread)
+        self.gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count() if spread else 1)]
+        self.torch = self.gpus[0]
+        # On Hopper torch prefers cuDNN's attention, which builds a plan for each new length and keeps it. The
+        # baseline, which runs first, would pay for that at every token, and the methods after it would not.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
+    def now(self) -> float:
+        for gpu in self.gpus:
+            torch.cuda.current_stream(gpu).synchronize()
+        return time.perf_counter()
+
+    def fence(self) -> Fence:
+        return StreamFence(torch.cuda.current_stream(self.torch))
+
+    def copy_lane(self) -> CopyLane:
+        return StreamLane(self.torch)
+
+    def host_tensor(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(tuple(shape), dtype=dtype, pin_memory=True)
+
+    def release(self) -> None:
+        super().release()
+        torch.cuda.empty_cache()
+
+    @contextmanager
+    def peak_memory(self) -> Iterator[Peak]:
+        """torch's peak of allocated bytes, summed over the GPUs."""
+        peak = Peak()
+        for gpu in self.gpus:
+            torch.cuda.reset_peak_memory_stats(gpu)
+        yield peak
+        peak.bytes = sum(torch.cuda.max_memory_allocated(gpu) for gpu in self.gpus)
+
+    def optimise(self, model: torch.nn.Module) -> None:
+        fuse_norms(model, FusedNorm)

@@ -1,0 +1,66 @@
+"""Sets requests up for the scheduler, and keeps what is not theirs off the clock."""
+
+from collections.abc import Sequence
+
+import torch
+
+from harness.core.request import Load, Request
+from harness.core.workload import Workload
+from harness.engine.batch import Batch, Row
+from harness.engine.checks import checked_cut, checked_packing
+from harness.engine.contexts import ShippedContext
+from harness.engine.core import Engine
+from harness.engine.sampling import Sampling
+from harness.engine.scheduler import Scheduler
+from harness.engine.seams import ContextSource, Keeper, Quantiser, Runtime, Transport
+
+_GREEDY = Sampling()
+
+
+@torch.inference_mode()
+def generate(
+    engine: Engine,
+    requests: Sequence[Request],
+    runtimes: Sequence[Runtime] = (),
+    sampling: Sampling = _GREEDY,
+    prefill_chunk: int = Workload.prefill_chunk,
+    load: Load | None = None,
+    keeps_states: bool = False,
+) -> Batch:
+    """Generates the requests, as a fixed batch or under a load, and returns their finished rows.
+
+    With `keeps_states`, each row keeps the final hidden states that its tokens were chosen from, but for the first.
+    """
+    with engine.attached(runtimes):
+        batch = new_batch(engine, requests, sampling)
+        if (transport := engine.owner(Transport)) is not None and engine.owner(ContextSource) is None:
+            runtimes = [*runtimes, ShippedContext(transport)]
+        began = engine.device.now()
+        for runtime in runtimes:
+            runtime.prepare(batch)
+        batch.prepare_s = engine.device.now() - began
+        scheduler = Scheduler(batch, runtimes, prefill_chunk, load, keeps_states)
+
+        engine.device.trim_heap()  # so that no earlier work counts in the peak, or spares this batch its page faults
+        with engine.device.peak_memory() as peak:
+            batch.start_clock()
+            while not scheduler.is_done:
+                scheduler.step()
+        batch.peak_memory_bytes = peak.bytes
+        for runtime in runtimes:
+            runtime.finish(batch)
+    return batch
+
+
+def new_batch(engine: Engine, requests: Sequence[Request], sampling: Sampling = _GREEDY) -> Batch:
+    """Rows and an empty store, to suit the runtimes that are attached to the engine."""
+    keeper, quantiser = engine.owner(Keeper), engine.owner(Quantiser)
+    rows = [Row(index, request, request.context_length, engine.source.tokenizer) for index, request in enumerate(requests)]
+    if keeper is not None:
+        for row in rows:
+            # The queries that the keeper reads have to be computed.
+            latest = 0 if keeper.tracks_attention else checked_cut(keeper, row) - max(keeper.observed, 1)
+            row.reusable = max(min(row.reusable, latest), 0)
+    packing = checked_packing(quantiser, engine.kv_shapes) if quantiser else None
+    store = engine.new_store([0] * len(rows), packing, [row.text_length for row in rows])
+    return Batch(engine, store, rows, sampling, engine.owner(Transport))

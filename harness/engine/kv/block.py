@@ -1,0 +1,96 @@
+"""KV entries outside a store."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import gcd
+from typing import NamedTuple
+
+import torch
+
+
+@dataclass(frozen=True)
+class KVShape:
+    """The keys and values that one layer computes for a token."""
+
+    heads: int
+    key_size: int
+    value_size: int
+    device: torch.device
+    window: int | None = None  # no query reads an entry that is this many positions back, or more
+
+
+@dataclass(frozen=True)
+class Entries:
+    """What one row holds in one layer, oldest first. A head with fewer entries than the others is padded in front."""
+
+    keys: torch.Tensor  # [heads, entries, key size], after rotary encoding
+    values: torch.Tensor  # [heads, entries, value size]
+    positions: torch.Tensor  # [heads, entries]: each entry's place in the text, or -1 for padding
+
+    @property
+    def held(self) -> torch.Tensor:
+        """[heads, entries]: False for padding."""
+        return self.positions >= 0
+
+
+@dataclass(frozen=True)
+class KVBlock:
+    """The KV of a run of tokens in every layer. Keys are as cached, after rotary encoding.
+
+    Where a model's layers differ in their heads, each head is cut into pieces of one size, and each piece counts here
+    as a layer with one head.
+    """
+
+    keys: torch.Tensor  # [layers, KV heads, tokens, key size]
+    values: torch.Tensor  # [layers, KV heads, tokens, value size]
+    positions: torch.Tensor  # [tokens], int64, on the host
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, tokens: slice) -> "KVBlock":
+        return KVBlock(self.keys[:, :, tokens], self.values[:, :, tokens], self.positions[tokens])
+
+    @property
+    def nbytes(self) -> int:
+        return self.keys.nbytes + self.values.nbytes
+
+
+class BlockShape(NamedTuple):
+    layers: int
+    heads: int
+    key_size: int
+    value_size: int
+
+
+def block_shape(shapes: Sequence[KVShape]) -> BlockShape:
+    """The shape of a KVBlock that holds these layers."""
+    first = shapes[0]
+    if _are_alike(shapes):
+        return BlockShape(len(shapes), first.heads, first.key_size, first.value_size)
+    key_piece, value_piece = gcd(*(shape.key_size for shape in shapes)), gcd(*(shape.value_size for shape in shapes))
+    return BlockShape(sum(shape.heads * shape.key_size for shape in shapes) // key_piece, 1, key_piece, value_piece)
+
+
+def stack_layers(layers: Sequence[torch.Tensor], shapes: Sequence[KVShape]) -> torch.Tensor:
+    """A block's keys or values, from each layer's [heads, tokens, size]."""
+    layers = [layer.to(shapes[0].device) for layer in layers]
+    if _are_alike(shapes):
+        return torch.stack(layers)
+    piece = gcd(*(layer.shape[2] for layer in layers))
+    return torch.cat([layer.unflatten(2, (-1, piece)).transpose(1, 2).flatten(0, 1) for layer in layers])[:, None]
+
+
+def split_layers(stacked: torch.Tensor, shapes: Sequence[KVShape], sizes: Sequence[int]) -> Sequence[torch.Tensor]:
+    """Undoes `stack_layers`, given each layer's key size or value size."""
+    if _are_alike(shapes):
+        return stacked.unbind()
+    counts = [shape.heads * size // stacked.shape[3] for shape, size in zip(shapes, sizes, strict=True)]
+    return [
+        pieces.unflatten(0, (shape.heads, -1)).transpose(1, 2).flatten(2)
+        for pieces, shape in zip(stacked[:, 0].split(counts), shapes, strict=True)
+    ]
+
+
+def _are_alike(shapes: Sequence[KVShape]) -> bool:
+    return len({(shape.heads, shape.key_size, shape.value_size) for shape in shapes}) == 1

@@ -1,0 +1,270 @@
+"""The KV of a batch's rows. An entry's slot says when it was stored; its position says where it stands in the text."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+from harness.core.errors import require
+from harness.engine.kv import contents
+from harness.engine.kv.block import Entries, KVBlock, KVShape, block_shape, split_layers, stack_layers
+from harness.engine.kv.layout import Feed, FeedLayout, PassLayout, depths, subtree_spans
+from harness.engine.kv.packing import Packing
+from harness.engine.kv.pages import PAGE, pages_for
+from harness.engine.kv.tables import ALL_LAYERS, PageTables
+
+
+class KVStore:
+    """Each row has its own length in each layer and head. Layers that share another's KV are not counted.
+
+    `planned` is each row's expected length. Memory is allocated once for the rows that are open, and again if one
+    outgrows its plan.
+    """
+
+    def __init__(
+        self, shapes: Sequence[KVShape], planned: Sequence[int], dtype: torch.dtype, packing: Packing | None = None, text_lengths: Sequence[int] | None = None
+    ) -> None:
+        self.tables = PageTables(shapes, dtype, packing)
+        self.dtype, self._planned = dtype, planned
+        self.text_lengths = planned if text_lengths is None else text_lengths  # for rotary encodings that need them
+        self.positions: list[list[int]] = [[] for _ in planned]  # of each row's tokens, dropped ones too, as stored
+        self._seats: dict[int, int] = {}
+        self._out_of_order: set[int] = set()
+        self._windows = np.array([[shape.window or np.iinfo(np.int32).max] for shape in shapes])
+
+    # What a row holds
+
+    def length(self, row: int, layer: int = 0) -> int:
+        """The entries of the row's longest head."""
+        return int(self.tables.lengths[layer, self._seats[row]].max()) if row in self._seats else 0
+
+    def lengths(self, row: int, layer: int) -> list[int]:
+        """The entries of each of the row's heads."""
+        seat = self._seat(row)
+        return self.tables.lengths[layer, seat, : self.tables.heads[layer, seat]].tolist()
+
+    def next_position(self, row: int) -> int:
+        return self.positions[row][-1] + 1 if self.positions[row] else 0
+
+    def nbytes(self, row: int, without_last: int = 0) -> int:
+        """The bytes of the row's keys and values, or of their codes and ranges where they are quantised."""
+        tables, seat = self.tables, self._seat(row)
+        lengths = np.maximum(tables.lengths[:, seat] - without_last, 0)
+        packed = np.minimum(tables.sealed[:, seat] * PAGE, lengths).sum(axis=1)
+        total = [pool.entry_bytes for pool in tables.exact] @ (lengths.sum(axis=1) - packed)
+        return round(total + [pool.entry_bytes for pool in tables.packed] @ packed if tables.packed else total)
+
+    def page_bytes(self, row: int) -> int:
+        """The bytes of the row's pages, with their unused slots, their positions and their places in the tables."""
+        return int(self.tables.page_bytes([self._seat(row)])[0])
+
+    def peak_bytes(self, row: int) -> int:
+        """The most that `page_bytes` has been."""
+        seat = self._seat(row)
+        return int(self.tables.peak_bytes[seat])
+
+    @property
+    def used_bytes(self) -> int:
+        """The bytes of all the pages in use. A shared page counts once."""
+        return sum(pool.used * pool.page_bytes for pool in self.tables.exact + self.tables.packed)
+
+    def bytes_to_add(self, row: int, count: int, packs: bool = False) -> int:
+        """The most bytes of pages that `count` more tokens take. With `packs`, pages are packed as they fall due."""
+        tables, total = self.tables, 0
+        for layer, shape in enumerate(tables.shapes):
+            lengths = np.array(self.lengths(row, layer) if row in self._seats else [0] * shape.heads)
+            pages = pages_for(lengths + count) - pages_for(lengths)
+            if packs and tables.packing:
+                exact = np.minimum(pages, tables.packing.exact // PAGE + 2)
+                total += int((pages - exact).sum()) * tables.packed[layer].page_bytes
+                pages = exact
+            total += int(pages.sum()) * tables.exact[layer].page_bytes
+        return total
+
+    def read(self, row: int, layer: int) -> Entries:
+        """A copy of what the row holds in one layer."""
+        return contents.read(self.tables, layer, self._seat(row))
+
+    def export(self, row: int, start: int = 0, stop: int | None = None) -> KVBlock:
+        """A copy of the entries in these slots, in every layer."""
+        if not self.is_whole(row):
+            raise ValueError("a row from which entries were dropped cannot be exported")
+        shapes, seat = self.tables.shapes, self._seat(row)
+        start, stop, _ = slice(start, stop).indices(len(self.positions[row]))
+        layers = [contents.read(self.tables, layer, seat, start, max(start, stop)) for layer in range(len(shapes))]
+        keys, values = [layer.keys for layer in layers], [layer.values for layer in layers]
+        positions = torch.tensor(self.positions[row][start:stop], dtype=torch.long)
+        return KVBlock(stack_layers(keys, shapes), stack_layers(values, shapes), positions)
+
+    def is_whole(self, row: int) -> bool:
+        """Whether every head still holds every token of the row."""
+        count, shapes = len(self.positions[row]), self.tables.shapes
+        return all(self.lengths(row, layer) == [count] * shape.heads for layer, shape in enumerate(shapes))
+
+    # Changing it
+
+    def adopt(self, row: int, block: KVBlock) -> None:
+        """Appends a copy of entries that were computed elsewhere."""
+        if not len(block):
+            return
+        shapes, seat = self.tables.shapes, self._seat(row)
+        layers, heads, *sizes = block_shape(shapes)
+        for name, part, size in zip(("keys", "values"), (block.keys, block.values), sizes, strict=True):
+            given, wanted = tuple(part.shape), (layers, heads, len(block), size)
+            require(given == wanted, f"a KVBlock's {name} must have the shape {wanted}, not {given}")
+        keys = split_layers(block.keys, shapes, [shape.key_size for shape in shapes])
+        values = split_layers(block.values, shapes, [shape.value_size for shape in shapes])
+        self._add_positions(row, block.positions.tolist())
+        self.tables.extend(ALL_LAYERS, [seat], np.array([len(block)]))
+        for layer, shape in enumerate(shapes):
+            entries = Entries(keys[layer], values[layer], block.positions.expand(shape.heads, -1))
+            contents.write_last(self.tables, layer, seat, entries)
+
+    def share(self, row: int, source: int, count: int) -> None:
+        """Gives an empty row the first `count` entries of another. Full pages are shared, not copied."""
+        require(not self.positions[row], "only an empty row can share another's entries")
+        require(self.is_whole(source) and count <= len(self.positions[source]), "a row can share only what it holds")
+        seat, whole = self._seat(row), count // PAGE * PAGE
+        self.tables.share(seat, self._seat(source), whole // PAGE)
+        self._add_positions(row, self.positions[source][:whole])
+        if count > whole:
+            self.adopt(row, self.export(source, whole, count))
+
+    def write(self, row: int, layer: int, entries: Entries, kept: torch.Tensor | None = None) -> None:
+        """Replaces what the row holds in one layer by these entries, or by those of them that `kept` marks.
+
+        `kept` is a boolean [heads, entries]. Given a line for each query head, it gives each of them a copy of its own.
+        """
+        shape, (heads, count) = self.tables.shapes[layer], entries.positions.shape
+        wanted = (heads, count, shape.key_size), (heads, count, shape.value_size)
+        require((entries.keys.shape, entries.values.shape) == wanted, f"keys and values must have the shapes {wanted}")
+        require(heads > 0 and heads % shape.heads == 0, f"entries need {shape.heads} heads, or a multiple of that")
+        held = entries.held
+        if kept is not None:
+            fits = kept.dtype == torch.bool and kept.shape[1:] == (count,) and len(kept) > 0 == len(kept) % heads
+            require(fits, f"a mask of kept entries must be boolean, with the shape ({heads}, {count})")
+            held = kept.to(held.device) & held.repeat_interleave(len(kept) // heads, dim=0)
+        contents.replace(self.tables, layer, self._seat(row), entries, held)
+
+    def evict(self, row: int, layer: int, kept: torch.Tensor) -> None:
+        """Frees all the entries of one layer that `kept` does not mark. It is laid out as `read` gives the entries."""
+        self.write(row, layer, self.read(row, layer), kept)
+
+    def rollback(self, row: int, count: int) -> None:
+        """Forgets the row's last `count` entries."""
+        if count <= 0:
+            return
+        tables, seat = self.tables, self._seat(row)
+        self._require_last(seat, count)
+        del self.positions[row][-count:]
+        tables.extend(ALL_LAYERS, [seat], np.array([-count]))
+        ends_in_packed_page = (tables.sealed[:, seat] * PAGE > tables.lengths[:, seat]).any()
+        if ends_in_packed_page or any(pool.has_shared_pages for pool in tables.exact):
+            for layer in range(len(tables.shapes)):
+                contents.own_last_pages(tables, layer, seat)
+
+    def keep_path(self, row: int, count: int, path: Sequence[int]) -> None:
+        """Of the last `count` entries, which the last passes added, keeps those at these ascending indices."""
+        if any(place != node for place, node in enumerate(path)):
+            seat, nodes = self._seat(row), self.positions[row][-count:]
+            self._require_last(seat, count)
+            for layer in range(len(self.tables.shapes)):
+                contents.move_forward(self.tables, layer, seat, count, path)
+            self.positions[row][-count : len(path) - count or None] = [nodes[node] for node in path]
+        self.rollback(row, count - len(path))
+
+    def release(self, row: int) -> None:
+        """Frees all that the row holds."""
+        if row in self._seats:
+            self.tables.leave_seat(self._seats.pop(row))
+        self.positions[row] = []
+        self._out_of_order.discard(row)
+
+    # For the engine
+
+    def expect(self, row: int, count: int) -> None:
+        """Opens the row, and says how many entries it will gain, so that one allocation can serve."""
+        seat = self._seat(row)
+        self.tables.room[:, seat] = count
+
+    def positions_of(self, feed: Feed) -> Sequence[int]:
+        if feed.positions is not None:
+            return feed.positions
+        if feed.parents is None:
+            start = self.next_position(feed.row)
+            return range(start, start + len(feed.tokens))
+        earlier = len(feed.parents) - len(feed.tokens)
+        start = self.positions[feed.row][-earlier] if earlier else self.next_position(feed.row)
+        return [start + depth for depth in depths(feed.parents)[earlier:]]
+
+    def describe(self, feeds: Sequence[Feed]) -> PassLayout:
+        """Adds the feeds' tokens to their rows. Each layer needs `make_room` before its attention stores their KV."""
+        require(len({feed.row for feed in feeds}) == len(feeds), "a pass takes one feed for each row")
+        lines: list[FeedLayout] = []
+        positions: list[int] = []
+        nodes: list[tuple[int, int]] = []
+        for feed in feeds:
+            placed, spans = self.positions_of(feed), subtree_spans(feed.parents or ())
+            require(0 < len(placed) == len(feed.tokens), "a feed needs at least one token, and a position for each")
+            if feed.positions is None:
+                self.positions[feed.row] += placed
+            else:
+                self._add_positions(feed.row, placed)
+            in_order = feed.row not in self._out_of_order
+            tokens = len(positions), len(placed)
+            lines.append(FeedLayout(self._seat(feed.row), *tokens, len(nodes), len(spans), in_order, feed.by_position))
+            positions += placed
+            nodes += spans
+        return PassLayout(lines, np.array(positions, np.int32), np.array(nodes, np.int32).reshape(-1, 2))
+
+    def make_room(self, layout: PassLayout, layers: slice = ALL_LAYERS) -> None:
+        seats, counts = [feed.seat for feed in layout.feeds], np.array([feed.tokens for feed in layout.feeds])
+        self.tables.extend(layers, seats, counts)
+
+    def slide(self, row: int) -> None:
+        """Frees the pages that have left their layer's sliding window for good. The row can no longer roll back."""
+        if row not in self._out_of_order:
+            seat = self._seat(row)
+            passed = np.maximum(self.tables.lengths[:, seat] - (self._windows - 1), 0) // PAGE
+            if passed.any():
+                self.tables.drop_leading(seat, passed)
+
+    def trim(self, layers: slice = ALL_LAYERS) -> None:
+        """Gives the system back the memory that eviction or packing left unused."""
+        for layer in range(len(self.tables.shapes))[layers]:
+            self.tables.trim(layer)
+
+    def seal(self, row: int, layers: slice = ALL_LAYERS) -> None:
+        """In a quantised store, packs the pages that are due."""
+        if (packing := self.tables.packing) is None:
+            return
+        seat = self._seat(row)
+        due = (self.tables.lengths[:, seat] - packing.exact) // PAGE
+        for layer in np.arange(len(due))[layers][(due > self.tables.sealed[:, seat])[layers].any(axis=1)]:
+            contents.seal(self.tables, int(layer), seat, due[layer])
+
+    def tokens_until_sealing(self, row: int) -> int:
+        """In a quantised store, how many more tokens make a page of the row due."""
+        assert self.tables.packing
+        seat = self._seat(row)
+        lengths = self.tables.lengths[:, seat]
+        return int(((self.tables.sealed[:, seat] + 1) * PAGE + self.tables.packing.exact - lengths).min())
+
+    def _seat(self, row: int) -> int:
+        if row not in self._seats:
+            planned = self._planned[row]
+            self._seats[row] = seat = self.tables.take_seat()
+            self.tables.room[:, seat] = planned
+        return self._seats[row]
+
+    def _add_positions(self, row: int, positions: Sequence[int]) -> None:
+        require(min(positions, default=0) >= 0, "a position cannot be negative")
+        if any(later <= earlier for earlier, later in pairwise([*self.positions[row][-1:], *positions])):
+            self._out_of_order.add(row)
+        self.positions[row] += positions
+
+    def _require_last(self, seat: int, count: int) -> None:
+        in_use = np.arange(self.tables.lengths.shape[2]) < self.tables.heads[:, seat, None]
+        shortest = int(self.tables.lengths[:, seat][in_use].min())
+        require(count <= shortest, f"cannot take back the last {count} entries of a row whose shortest head has {shortest}")

@@ -1,0 +1,178 @@
+"""Which pages each request holds in each layer and head. The tables live on the host."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from harness.engine.kv.block import KVShape
+from harness.engine.kv.packing import Packing
+from harness.engine.kv.pages import PAGE, PagePool, exact_layout, pages_for
+
+Value = TypeVar("Value")
+ALL_LAYERS = slice(None)
+# A layer, a seat, a head and a place in that head's table, for each of several pages.
+Places = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+
+
+class PageTables:
+    """A request has a seat in the tables while it holds entries.
+
+    A head with `length` entries has the first `ceil(length / PAGE)` pages of its table. The first `sealed` of those are
+    in the layer's packed pool, and the rest in its exact pool. Only full pages are packed or shared.
+    """
+
+    def __init__(self, shapes: Sequence[KVShape], dtype: torch.dtype, packing: Packing | None = None) -> None:
+        self.shapes, self.dtype, self.packing = shapes, dtype, packing
+        self.exact = [PagePool(exact_layout(shape, dtype), shape.device) for shape in shapes]
+        self.packed = [PagePool(packing.layout(shape), shape.device) for shape in shapes if packing]
+        layers, heads = len(shapes), max(shape.heads for shape in shapes)
+        self.pages = np.zeros((layers, 0, heads, 0), np.int32)
+        self.lengths = np.zeros((layers, 0, heads), np.int32)
+        self.sealed = np.zeros((layers, 0, heads), np.int32)
+        self.heads = np.zeros((layers, 0), np.int32)  # in use: none for an empty seat
+        self.room = np.zeros((layers, 0), np.int64)  # entries that each head is expected to gain
+        self.peak_bytes = np.zeros(0, np.int64)
+        self._derived: dict[Hashable, Any] = {}
+
+    def derived(self, key: Hashable, build: Callable[[], Value]) -> Value:
+        """Something made from the pools and the pages, such as a kernel's addresses. Kept until those change."""
+        if key not in self._derived:
+            self._derived[key] = build()
+        return self._derived[key]
+
+    def take_seat(self) -> int:
+        if self.heads[0].all():
+            self._widen(seats=max(2 * self.heads.shape[1], 1))
+        seat = int(self.heads[0].argmin())
+        self.heads[:, seat] = [shape.heads for shape in self.shapes]
+        self.peak_bytes[seat] = 0
+        self._derived.clear()
+        return seat
+
+    def leave_seat(self, seat: int) -> None:
+        self.resize(ALL_LAYERS, [seat], np.zeros_like(self.lengths[:, [seat]]))
+        self.heads[:, seat] = self.room[:, seat] = 0
+
+    def empty(self, layer: int, seat: int, heads: int) -> None:
+        """Frees the seat's pages in one layer, and gives it this many heads there."""
+        self._widen(heads=heads)
+        self.resize(slice(layer, layer + 1), [seat], np.zeros((1, 1, self.lengths.shape[2]), np.int32))
+        self.heads[layer, seat] = heads
+        self._derived.clear()
+
+    def extend(self, layers: slice, seats: Sequence[int], counts: np.ndarray) -> None:
+        """Lengthens every head of each seat by its count, or shortens it by a negative one."""
+        self.room[layers, seats] -= counts
+        in_use = np.arange(self.lengths.shape[2]) < self.heads[layers, seats, None]
+        self.resize(layers, seats, self.lengths[layers, seats] + in_use * counts[:, None])
+
+    def resize(self, layers: slice, seats: Sequence[int], lengths: np.ndarray) -> None:
+        """Sets the lengths, [layers, seats, heads], and takes or frees pages to match."""
+        held, needed = pages_for(self.lengths[layers, seats]), pages_for(lengths)
+        self.lengths[layers, seats] = lengths
+        if np.array_equal(held, needed):
+            return
+        self._widen(pages=int(needed.max()))
+        self.drop(self.places(layers, seats, needed, held))
+        self.sealed[layers, seats] = np.minimum(self.sealed[layers, seats], needed)
+        self.take(self.exact, self.places(layers, seats, held, needed))
+        self.peak_bytes[seats] = np.maximum(self.peak_bytes[seats], self.page_bytes(seats))
+
+    def places(self, layers: slice, seats: Sequence[int], first: np.ndarray, stop: np.ndarray) -> Places:
+        """Each head's pages from `first` up to `stop`, which are [layers, seats, heads]. In order of layer."""
+        layer, seat, head = owners = np.nonzero(stop > first)
+        counts = (stop - first)[owners]
+        place = np.arange(counts.sum()) + np.repeat(first[owners] + counts - counts.cumsum(), counts)
+        layer, seat = layer + (layers.start or 0), np.asarray(seats)[seat]
+        return np.repeat(layer, counts), np.repeat(seat, counts), np.repeat(head, counts), place
+
+    def take(self, pools: Sequence[PagePool], places: Places) -> None:
+        """Puts a fresh page in each of these places."""
+        taken: list[int] = []
+        for layer, part in _by_layer(places[0]):
+            pool, count = pools[layer], part.stop - part.start
+            if not pool.has_room(count):
+                pool.grow(count + (self._expected_pages(layer) if pools is self.exact else 0))
+            taken += pool.take(count)
+        self.pages[places] = taken
+        self._derived.clear()
+
+    def drop(self, places: Places) -> None:
+        for pool, pages in self._by_pool(places):
+            pool.drop(pages)
+        self._derived.clear()
+
+    def share(self, seat: int, source: int, count: int) -> None:
+        """An empty seat gains the first `count` pages of each of the source's heads."""
+        in_use = self.lengths[:, source] > 0
+        self.pages[:, seat, :, :count] = self.pages[:, source, :, :count]
+        self.sealed[:, seat] = np.minimum(self.sealed[:, source], count)
+        self.lengths[:, seat] = in_use * count * PAGE
+        self.room[:, seat] -= count * PAGE
+        stop = (in_use * count)[:, None]
+        for pool, pages in self._by_pool(self.places(ALL_LAYERS, [seat], np.zeros_like(stop), stop)):
+            pool.share(pages)
+        self.peak_bytes[seat] = max(self.peak_bytes[seat], self.page_bytes([seat])[0])
+        self._derived.clear()
+
+    def drop_leading(self, seat: int, counts: np.ndarray) -> None:
+        """Frees each head's first pages, as many as `counts` says for its layer and head."""
+        self.drop(self.places(ALL_LAYERS, [seat], np.zeros_like(counts[:, None]), counts[:, None]))
+        later = np.minimum(np.arange(self.pages.shape[3]) + counts[..., None], self.pages.shape[3] - 1)
+        self.pages[:, seat] = np.take_along_axis(self.pages[:, seat], later, axis=2)
+        self.sealed[:, seat] = np.maximum(self.sealed[:, seat] - counts, 0)
+        self.lengths[:, seat] -= counts * PAGE
+
+    def trim(self, layer: int) -> None:
+        """Gives the system back the exact pages of this layer that no seat holds or expects to need."""
+        if (moved := self.exact[layer].trim(self._expected_pages(layer))) is not None:
+            one, seats = slice(layer, layer + 1), range(self.heads.shape[1])
+            places = self.places(one, seats, self.sealed[one], pages_for(self.lengths[one]))
+            self.pages[places] = moved[self.pages[places]]
+            self._derived.clear()
+
+    def slots(self, layer: int, seat: int, first: np.ndarray, count: int) -> np.ndarray:
+        """[heads, count]: where each head's entries from `first` on are, among all the entries of the exact pool."""
+        entries = first[:, None] + np.arange(count)
+        table = self.pages[layer, seat, : len(first)]
+        pages = np.take_along_axis(table, np.clip(entries // PAGE, 0, table.shape[1] - 1), axis=1)
+        return pages.astype(np.int64) * PAGE + entries % PAGE
+
+    def page_bytes(self, seats: Sequence[int]) -> np.ndarray:
+        """For each seat, the bytes of all the pages in its tables."""
+        sealed = self.sealed[:, seats].sum(axis=2)
+        total = [pool.page_bytes for pool in self.exact] @ (pages_for(self.lengths[:, seats]).sum(axis=2) - sealed)
+        return total + [pool.page_bytes for pool in self.packed] @ sealed if self.packed else total
+
+    def _expected_pages(self, layer: int) -> int:
+        lengths = self.lengths[layer]
+        in_use = np.arange(lengths.shape[1]) < self.heads[layer, :, None]
+        return int((pages_for(lengths + in_use * np.maximum(self.room[layer, :, None], 0)) - pages_for(lengths)).sum())
+
+    def _by_pool(self, places: Places) -> Iterator[tuple[PagePool, list[int]]]:
+        is_packed = places[3] < self.sealed[places[:3]]
+        for pools, chosen in ((self.packed, is_packed), (self.exact, ~is_packed)):
+            pages = self.pages[places][chosen].tolist()
+            yield from ((pools[layer], pages[part]) for layer, part in _by_layer(places[0][chosen]))
+
+    def _widen(self, seats: int = 0, heads: int = 0, pages: int = 0) -> None:
+        """Makes the tables at least this large."""
+        more = np.maximum(np.array([0, seats, heads, pages]) - self.pages.shape, 0)
+        if not more.any():
+            return
+        more[3] += pages // 4 if more[3] else 0
+        self.pages, self.lengths, self.sealed, self.heads, self.room = (
+            np.pad(table, [(0, added) for added in more[: table.ndim]])
+            for table in (self.pages, self.lengths, self.sealed, self.heads, self.room)
+        )
+        self.peak_bytes = np.pad(self.peak_bytes, (0, more[1]))
+        self._derived.clear()
+
+
+def _by_layer(layers: np.ndarray) -> Iterator[tuple[int, slice]]:
+    """The runs of equal values in an ascending array."""
+    edges = [*np.flatnonzero(np.diff(layers, prepend=-1)).tolist(), len(layers)]
+    return ((int(layers[start]), slice(start, stop)) for start, stop in pairwise(edges))

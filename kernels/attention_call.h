@@ -1,0 +1,228 @@
+// What both attention kernels are given, and how they read one head's pages. harness/engine/cpu/attention.py fills these
+// structs, and sets ELEMENT, KEY_SIZE and VALUE_SIZE when compiling.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <numeric>
+
+#include "vectors.h"
+
+using Element = ELEMENT;
+constexpr int64_t kKeySize = KEY_SIZE, kValueSize = VALUE_SIZE, kPage = 32;
+constexpr int64_t kValueGroup = std::gcd(kValueSize, int64_t{32}), kValueGroups = kValueSize / kValueGroup;
+constexpr float kLowestPeak = -1e30f;  // finite, so that a query which sees nothing in a stretch gives it no weight
+
+struct Tensor {  // [heads, tokens, size], with the last dimension contiguous
+    const Element* data;
+    int64_t head_stride, token_stride;
+    const Element* at(int64_t head, int64_t token) const { return data + head * head_stride + token * token_stride; }
+};
+
+struct Feed {  // FeedLayout in harness/engine/kv/layout.py
+    int32_t seat, first_token, count, first_node, nodes, in_order, by_position;
+};
+
+struct Node {
+    int32_t place, stop;
+};
+
+struct Pass {
+    const Feed* feeds;
+    const int32_t* positions;
+    const Node* nodes;
+    int64_t feed_count, token_count, node_count, threads;
+};
+
+struct Rule {
+    const float *slopes, *sinks;  // one for each query head, or none
+    int64_t window;               // or 0
+    double scale, softcap;        // 0 for no cap
+};
+
+struct Layer {  // harness/engine/kv/tables.py and packing.py describe these
+    const int32_t *pages, *lengths, *sealed, *heads;
+    int64_t seats, table_heads, table_pages;
+    int64_t exact_pages;
+    Element *keys, *values;
+    int32_t* positions;
+    int64_t bits, packed_pages;
+    const uint8_t *key_codes, *value_codes;
+    const Float16 *key_ranges, *value_ranges;
+    const int32_t* packed_positions;
+};
+
+struct Call {
+    const Pass* pass;
+    const Rule* rule;
+    const Layer* layer;
+    Tensor queries, keys, values;  // no keys or values if the layer reads those of an earlier one
+    float* output;                 // [tokens, query_heads, kValueSize]
+    int64_t query_heads, kv_heads;
+};
+
+// A run of channels from the bytes of one entry. `range(channel)` gives that channel's lowest value and step.
+template <int kBits, int64_t kSize, typename Range>
+inline void decode(const uint8_t* __restrict bytes, Range range, float* __restrict entry) {
+    constexpr int64_t kBytes = kSize * kBits / 8;
+    for (int run = 0; run < 8 / kBits; ++run) {
+#pragma omp simd
+        for (int64_t at = 0; at < kBytes; ++at) {
+            const int32_t code = (int32_t(bytes[at]) >> (run * kBits)) & ((1 << kBits) - 1);
+            const auto [lowest, step] = range(run * kBytes + at);
+            entry[run * kBytes + at] = lowest + step * float(code);
+        }
+    }
+}
+
+// One stored head of one feed's row, with the queries that read it.
+class Head {
+  public:
+    const Call& call;
+    const Feed& feed;
+    const int64_t index, group, length, sealed;
+
+    Head(const Call& call, const Feed& feed, int64_t index)
+        : call(call), feed(feed), index(index), group(call.query_heads / call.layer->heads[feed.seat]),
+          length(call.layer->lengths[line()]), sealed(call.layer->sealed[line()]),
+          pages_(call.layer->pages + line() * call.layer->table_pages) {}
+
+    // The queries count through the group, then through the feed's tokens.
+    int64_t queries() const { return feed.count * group; }
+    int64_t query_head(int64_t query) const { return index * group + query % group; }
+    int64_t token(int64_t query) const { return feed.first_token + query / group; }
+    int64_t own_slot(int64_t query) const { return length - feed.count + query / group; }
+    int32_t position(int64_t query) const { return call.pass->positions[token(query)]; }
+    float slope(int64_t query) const { return call.rule->slopes ? call.rule->slopes[query_head(query)] : 0; }
+    float* output(int64_t query) const {
+        return call.output + (token(query) * call.query_heads + query_head(query)) * kValueSize;
+    }
+
+    void load_query(int64_t query, float* scaled, int64_t stride) const {
+        const Element* own = call.queries.at(query_head(query), token(query));
+        for (int64_t at = 0; at < kKeySize; ++at) scaled[at * stride] = to_float(own[at]) * float(call.rule->scale);
+    }
+
+    // What a learned sink adds to a query's total weight.
+    float sink_weight(int64_t query, float peak) const {
+        return call.rule->sinks ? std::exp(call.rule->sinks[query_head(query)] - peak) : 0;
+    }
+
+    int64_t first_node_slot() const { return length - feed.nodes; }
+    const Node& node(int64_t slot) const { return call.pass->nodes[feed.first_node + slot - first_node_slot()]; }
+
+    // No earlier slot is inside the window of this query or a later one.
+    int64_t first_slot(int64_t query) const {
+        if (!call.rule->window || !feed.in_order) return 0;
+        return std::max<int64_t>(std::min(own_slot(query), first_node_slot()) - call.rule->window + 1, 0);
+    }
+
+    bool adjusts_logits() const {
+        return call.rule->window || call.rule->slopes || call.rule->softcap || feed.by_position;
+    }
+
+    // Each lane pairs a query with an entry. `distance` is the query's position less the entry's.
+    Vec adjusted(Vec logits, IntVec distance, Vec slopes) const {
+        const Rule& rule = *call.rule;
+        const Vec hidden = Vec{} - INFINITY;
+        if (rule.softcap) logits = tanh_of(logits / float(rule.softcap)) * float(rule.softcap);
+        if (rule.slopes) logits -= slopes * __builtin_convertvector(distance < 0 ? -distance : distance, Vec);
+        if (rule.window) logits = distance >= int32_t(rule.window) ? hidden : logits;
+        return feed.by_position ? (distance < 0 ? hidden : logits) : logits;
+    }
+
+    const int32_t* positions(int64_t page) const {
+        return (page < sealed ? call.layer->packed_positions : call.layer->positions) + pages_[page] * kPage;
+    }
+
+    // A page's keys from `first` to `stop`, in float32: where they lie if that is their type, or else in `scratch`.
+    const float* keys(int64_t page, int64_t first, int64_t stop, float* scratch) const {
+        if (page >= sealed) return widened(call.layer->keys + (pages_[page] * kPage + first) * kKeySize, (stop - first) * kKeySize, scratch);
+        const int64_t bits = call.layer->bits;
+        (this->*(bits == 2 ? &Head::decode_keys<2> : bits == 4 ? &Head::decode_keys<4> : &Head::decode_keys<8>))(
+            pages_[page], first, stop, scratch);
+        return scratch;
+    }
+
+    const float* values(int64_t page, int64_t first, int64_t stop, float* scratch) const {
+        if (page >= sealed) return widened(call.layer->values + (pages_[page] * kPage + first) * kValueSize, (stop - first) * kValueSize, scratch);
+        const int64_t bits = call.layer->bits;
+        (this->*(bits == 2 ? &Head::decode_values<2> : bits == 4 ? &Head::decode_values<4> : &Head::decode_values<8>))(
+            pages_[page], first, stop, scratch);
+        return scratch;
+    }
+
+    // Asks for the keys of these slots, and for the values of those that come `lag` earlier.
+    void prefetch(int64_t slot, int64_t count, int64_t lag) const {
+        prefetch(call.layer->keys, kKeySize, slot, count);
+        prefetch(call.layer->values, kValueSize, slot - lag, count);
+    }
+
+    void store_new_entries() const {
+        const Layer& layer = *call.layer;
+        const int64_t source = index / (layer.heads[feed.seat] / call.kv_heads);
+        for (int64_t query = 0; query < queries(); query += group) {
+            const int64_t at = pool_slot(own_slot(query));
+            std::memcpy(layer.keys + at * kKeySize, call.keys.at(source, token(query)), sizeof(Element) * kKeySize);
+            std::memcpy(layer.values + at * kValueSize, call.values.at(source, token(query)), sizeof(Element) * kValueSize);
+            layer.positions[at] = position(query);
+        }
+    }
+
+    bool is_in_bounds() const {
+        const Layer& layer = *call.layer;
+        if (length < std::max(feed.count, feed.nodes) || length > layer.table_pages * kPage) return false;
+        if (sealed < 0 || (call.keys.data ? length - feed.count : length) < sealed * kPage) return false;
+        for (int64_t page = 0; page * kPage < length; ++page) {
+            if (pages_[page] < 0 || pages_[page] >= (page < sealed ? layer.packed_pages : layer.exact_pages)) return false;
+        }
+        return true;
+    }
+
+  private:
+    int64_t line() const { return feed.seat * call.layer->table_heads + index; }
+    int64_t pool_slot(int64_t slot) const { return pages_[slot / kPage] * kPage + slot % kPage; }
+
+    void prefetch(const Element* entries, int64_t size, int64_t slot, int64_t count) const {
+        if (slot >= length || slot < sealed * kPage) return;
+        const Element* first = entries + pool_slot(slot) * size;
+        for (int64_t at = 0; at < count * size; at += 64 / sizeof(Element)) __builtin_prefetch(first + at, 0, 2);
+    }
+
+    static const float* widened(const float* numbers, int64_t, float*) { return numbers; }
+
+    template <typename Narrow>
+    static const float* widened(const Narrow* numbers, int64_t count, float* scratch) {
+        for (int64_t at = 0; at < count; ++at) scratch[at] = to_float(numbers[at]);
+        return scratch;
+    }
+
+    template <int kBits>
+    void decode_keys(int64_t page, int64_t first, int64_t stop, float* keys) const {
+        float ranges[2 * kKeySize];
+        widened(call.layer->key_ranges + page * 2 * kKeySize, 2 * kKeySize, ranges);
+        const auto range = [&](int64_t channel) { return std::pair(ranges[channel], ranges[kKeySize + channel]); };
+        for (int64_t entry = first; entry < stop; ++entry, keys += kKeySize) {
+            decode<kBits, kKeySize>(call.layer->key_codes + (page * kPage + entry) * (kKeySize * kBits / 8), range, keys);
+        }
+    }
+
+    template <int kBits>
+    void decode_values(int64_t page, int64_t first, int64_t stop, float* values) const {
+        constexpr int64_t kGroups = kPage * kValueGroups;
+        float ranges[2 * kGroups];
+        widened(call.layer->value_ranges + page * 2 * kGroups, 2 * kGroups, ranges);
+        const auto codes_alone = [](int64_t) { return std::pair(0.0f, 1.0f); };
+        for (int64_t entry = first; entry < stop; ++entry, values += kValueSize) {
+            decode<kBits, kValueSize>(call.layer->value_codes + (page * kPage + entry) * (kValueSize * kBits / 8), codes_alone, values);
+            for (int64_t group = 0; group < kValueGroups; ++group) {
+                const float lowest = ranges[entry * kValueGroups + group], step = ranges[kGroups + entry * kValueGroups + group];
+                for (int64_t at = group * kValueGroup; at < (group + 1) * kValueGroup; ++at) values[at] = lowest + step * values[at];
+            }
+        }
+    }
+
+    const int32_t* pages_;
+};

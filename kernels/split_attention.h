@@ -1,0 +1,157 @@
+// Attention for a few new tokens of a row, as in decoding.
+//
+// Keys are cut into chunks of a fixed length, which threads share. So all cores work even on one row with few KV heads,
+// and a token's result depends neither on the thread count nor on what else is in the pass.
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "attention_call.h"
+
+namespace split {
+
+constexpr int64_t kChunk = 8 * kPage;
+constexpr int64_t kMostTokens = 32;  // past this, the tiled kernel wins
+constexpr bool kSuitsSizes = kKeySize % kLanes == 0 && kValueSize % kLanes == 0;
+constexpr int kKeyParts = (kKeySize + kLanes - 1) / kLanes, kValueParts = (kValueSize + kLanes - 1) / kLanes;
+
+struct Partial {  // one query's softmax over one chunk, not yet normalised
+    float peak, total;
+    Vec mixed[kValueParts];
+};
+
+inline int64_t first_chunk(const Head& head) { return head.first_slot(0) / kChunk; }
+inline int64_t chunk_count(const Head& head) { return (head.length + kChunk - 1) / kChunk - first_chunk(head); }
+
+template <int kOffset, int... kLane>
+Vec every_other(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
+#if defined(__clang__)
+    return __builtin_shufflevector(a, b, (2 * kLane + kOffset)...);
+#else
+    return __builtin_shuffle(a, b, IntVec{(2 * kLane + kOffset)...});
+#endif
+}
+
+// The query's products with kKeys keys, each left in kLanes / kKeys partial sums. Keys past `last` repeat it.
+template <int kKeys>
+__attribute__((always_inline)) inline Vec products(const Vec* query, const float* keys, const float* last) {
+    if constexpr (kKeys == 1) {
+        const Vec* key = reinterpret_cast<const Vec*>(std::min(keys, last));
+        Vec sum = query[0] * key[0];
+        for (int part = 1; part < kKeyParts; ++part) sum += query[part] * key[part];
+        return sum;
+    } else {
+        constexpr auto lanes = std::make_integer_sequence<int, kLanes>();
+        Vec low = products<kKeys / 2>(query, keys, last);
+        Vec high = products<kKeys / 2>(query, keys + kKeys / 2 * kKeySize, last);
+        return every_other<0>(low, high, lanes) + every_other<1>(low, high, lanes);
+    }
+}
+
+class Chunk {
+  public:
+    Chunk(const Head& head, int64_t index)
+        : head_(head), start_((first_chunk(head) + index) * kChunk), length_(std::min(kChunk, head.length - start_)) {
+        thread_local std::vector<float> scratch;
+        scratch.resize(std::max<size_t>(scratch.size(), head.queries() * (kChunk + kKeySize)));
+        weights_ = scratch.data();
+        queries_ = weights_ + head.queries() * kChunk;
+    }
+
+    void attend(Partial* partials) {
+        for (int64_t query = 0; query < head_.queries(); ++query) head_.load_query(query, queries_ + query * kKeySize, 1);
+        for (int64_t at = 0; at < length_; at += kPage) score_page(at);
+        for (int64_t query = 0; query < head_.queries(); ++query) {
+            if (head_.feed.nodes) hide_other_branches(query);
+            soften(query, partials[query]);
+        }
+        for (int64_t at = 0; at < length_; at += kPage) mix_page(at, partials);
+    }
+
+  private:
+    int64_t seen_by(int64_t query) const { return std::clamp<int64_t>(head_.own_slot(query) + 1 - start_, 0, length_); }
+
+    void score_page(int64_t at) {
+        const int64_t page = (start_ + at) / kPage, filled = std::min(kPage, length_ - at), queries = head_.queries();
+        alignas(64) float expanded[kPage * kKeySize];
+        const float* keys = head_.keys(page, 0, filled, expanded);
+        const bool adjusts = head_.adjusts_logits();
+        for (int64_t entry = 0; entry < filled; entry += kLanes) {
+            head_.prefetch(start_ + at + entry + kLanes, kLanes, kLanes);
+            for (int64_t query = 0; query < queries; ++query) {
+                auto own = reinterpret_cast<const Vec*>(queries_ + query * kKeySize);
+                Vec logits = products<kLanes>(own, keys + entry * kKeySize, keys + (filled - 1) * kKeySize);
+                if (adjusts) {
+                    IntVec positions;
+                    std::memcpy(&positions, head_.positions(page) + entry, sizeof positions);
+                    logits = head_.adjusted(logits, head_.position(query) - positions, repeated(head_.slope(query)));
+                }
+                *reinterpret_cast<Vec*>(weights_ + query * kChunk + at + entry) = logits;
+            }
+        }
+    }
+
+    void hide_other_branches(int64_t query) {
+        const int32_t place = head_.node(head_.own_slot(query)).place;
+        for (int64_t slot = std::max(start_, head_.first_node_slot()); slot < start_ + length_; ++slot) {
+            const Node& node = head_.node(slot);
+            if (place < node.place || place >= node.stop) weights_[query * kChunk + slot - start_] = -INFINITY;
+        }
+    }
+
+    // Turns one query's logits into weights.
+    void soften(int64_t query, Partial& partial) {
+        float* logits = weights_ + query * kChunk;
+        const int64_t seen = seen_by(query), blocks = (seen + kLanes - 1) / kLanes;
+        std::fill(logits + seen, logits + blocks * kLanes, -INFINITY);
+        Vec* block = reinterpret_cast<Vec*>(logits);
+        Vec peaks = Vec{} + kLowestPeak, totals{};
+        for (int64_t b = 0; b < blocks; ++b) peaks = block[b] > peaks ? block[b] : peaks;
+        partial = {kLowestPeak, 0, {}};
+        for (int lane = 0; lane < kLanes; ++lane) partial.peak = std::max(partial.peak, float(peaks[lane]));
+        for (int64_t b = 0; b < blocks; ++b) totals += block[b] = exp_nonpositive(block[b] - partial.peak);
+        for (int lane = 0; lane < kLanes; ++lane) partial.total += totals[lane];
+    }
+
+    // A page of values stays in the first-level cache while every query reads it.
+    void mix_page(int64_t at, Partial* partials) {
+        alignas(64) float expanded[kPage * kValueSize];
+        const float* values = head_.values((start_ + at) / kPage, 0, std::min(kPage, length_ - at), expanded);
+        for (int64_t query = 0, queries = head_.queries(); query < queries; ++query) {
+            const float* weights = weights_ + query * kChunk + at;
+            Vec sums[kValueParts] = {};
+            for (int64_t entry = 0, stop = std::min(kPage, seen_by(query) - at); entry < stop; ++entry) {
+                auto value = reinterpret_cast<const Vec*>(values + entry * kValueSize);
+#pragma GCC unroll 16
+                for (int part = 0; part < kValueParts; ++part) sums[part] += weights[entry] * value[part];
+            }
+#pragma GCC unroll 16
+            for (int part = 0; part < kValueParts; ++part) partials[query].mixed[part] += sums[part];
+        }
+    }
+
+    const Head& head_;
+    const int64_t start_, length_;
+    float *weights_, *queries_;
+};
+
+// `partials` has a line for each of the head's chunks, with one for each query.
+inline void join_chunks(const Head& head, const Partial* partials) {
+    const int64_t queries = head.queries(), chunks = chunk_count(head);
+    for (int64_t query = 0; query < queries; ++query) {
+        float peak = kLowestPeak;
+        for (int64_t chunk = 0; chunk < chunks; ++chunk) peak = std::max(peak, partials[chunk * queries + query].peak);
+        float total = head.sink_weight(query, peak);
+        Vec mixed[kValueParts] = {};
+        for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+            const Partial& partial = partials[chunk * queries + query];
+            const float share = std::exp(partial.peak - peak);
+            total += share * partial.total;
+            for (int part = 0; part < kValueParts; ++part) mixed[part] += share * partial.mixed[part];
+        }
+        for (int part = 0; part < kValueParts; ++part) reinterpret_cast<Vec*>(head.output(query))[part] = mixed[part] / total;
+    }
+}
+
+}  // namespace split
