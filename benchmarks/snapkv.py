@@ -9,7 +9,8 @@ import torch
 
 from benchmarks.comparison import Comparison, alternate
 from benchmarks.long_prompt import PROMPT_TOKENS, LongPrompt
-from harness.engine import Batch, Request, Runtime, generate, step
+from harness.engine import Batch, Request, Runtime, generate
+from harness.engine.scheduler import Scheduler
 from methods.prompt_cache import PromptCache
 from methods.snapkv import SnapKV
 

@@ -20,8 +20,8 @@ from harness.engine import (
     Row,
     Sampling,
     generate,
-    step,
 )
+from harness.engine.scheduler import Scheduler
 from methods.banditspec import BanditSpec
 from methods.banditspec.runtime.assembly import assemble
 
@@ -69,21 +69,25 @@ def _decode(engine: Engine, request: Request, subtask: str, runtimes: Mapping[st
     prefilled = generate(engine, [replace(request, max_new_tokens=1)])
     (first,), block = prefilled.rows, prefilled.store.export(0)
     rows = {name: Row(0, request, 0, engine.source.tokenizer) for name in runtimes}
-    batches = {}
+    batches, schedulers = {}, {}
     for name, row in rows.items():
         batches[name] = batch = Batch(
             engine, engine.new_store([len(block) + request.max_new_tokens]), [row], Sampling()
         )
         batch.store.adopt(0, block)
+        row.skip(len(block))
         row.commit(first.output)
-        if runtime := runtimes[name]:
+        attached = list(filter(None, [runtimes[name]]))
+        for runtime in attached:
             runtime.prepare(batch)
+        with engine.attached(attached):
+            schedulers[name] = Scheduler(batch, attached, Workload.prefill_chunk)
     seconds: dict[str, list[float]] = {name: [] for name in runtimes}
     while unfinished := [name for name, row in rows.items() if row.finish_reason is None]:
         name = min(unfinished, key=lambda name: len(rows[name].output))
         batches[name].start_clock()
         with engine.attached(list(filter(None, [runtimes[name]]))):
-            step(batches[name], [rows[name]], runtimes[name])
+            schedulers[name].step()
         seconds[name].append(batches[name].elapsed())
     if len({tuple(row.output) for row in rows.values()}) > 1:
         raise AssertionError(f"the methods gave different tokens on a prompt of {subtask}")

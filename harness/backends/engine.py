@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from harness.backends.base import Backend
-from harness.core.request import Completion, Request
+from harness.core.request import Completion, Load, Request
 from harness.core.workload import Workload
-from harness.engine import Batch, Engine, Row, Runtime, Sampling, generate
-from harness.engine.divergence import mean_kl
+from harness.engine import Batch, Engine, ExpertSource, Row, Runtime, Sampling, generate
+from harness.engine.divergence import divergence
 
 _WARM_UP_PROMPT_TOKENS = 512
 _WARM_UP_NEW_TOKENS = 4
@@ -36,20 +36,30 @@ class EngineBackend(Backend):
             runtime.reset()
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
-        batch = self._run(requests)
-        if self._compares:
-            with self.engine.attached(self._runtimes):
-                for row in batch.rows:
-                    if (kl := mean_kl(batch, row, self._workload.prefill_chunk)) is not None:
-                        row.figures["kl"] = kl
-        return [_completion(batch, row) for row in batch.rows]
+        return self._completions(self._run(requests))
 
-    def _run(self, requests: Sequence[Request]) -> Batch:
-        sampling = Sampling(self._workload.temperature, self._workload.top_p)
-        return generate(self.engine, requests, self._runtimes, sampling, self._workload.prefill_chunk)
+    def serve(self, requests: Sequence[Request], load: Load) -> list[Completion]:
+        return self._completions(self._run(requests, load))
+
+    def _run(self, requests: Sequence[Request], load: Load | None = None) -> Batch:
+        sampling, chunk = Sampling(self._workload.temperature, self._workload.top_p), self._workload.prefill_chunk
+        return generate(self.engine, requests, self._runtimes, sampling, chunk, load, keeps_states=self._compares)
+
+    def _completions(self, batch: Batch) -> list[Completion]:
+        if self._compares:
+            # The reference has no method attached, unless the model cannot run without the one that loaded it.
+            needed = [each for each in self._runtimes if self.engine.loader and isinstance(each, ExpertSource)]
+            with self.engine.attached(needed):
+                for row in batch.rows:
+                    if not row.error and (found := divergence(self.engine, row, self._workload.prefill_chunk)):
+                        row.figures["kl"] = found.mean_kl
+                        row.ratios["token_agreement_rate"] = (found.agreeing, found.tokens)
+        return [_completion(batch, row) for row in batch.rows]
 
 
 def _completion(batch: Batch, row: Row) -> Completion:
+    if row.error:
+        return Completion.failed(row.request, row.error, max(row.last_token_s, row.started_s))
     return Completion(
         row.request,
         row.output,
@@ -59,10 +69,14 @@ def _completion(batch: Batch, row: Row) -> Completion:
         row.last_token_s,
         prepare_s=batch.prepare_s / len(batch.rows),
         kv_bytes=row.kv_bytes,
+        kv_peak_bytes=row.kv_peak_bytes,
         peak_memory_bytes=batch.peak_memory_bytes,
         active=row.active,
         figures=row.figures,
         ratios=row.ratios,
+        arrival_s=row.request.arrival_s,
+        started_s=row.started_s,
+        token_times_s=row.token_times_s,
     )
 
 

@@ -2,9 +2,8 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from harness.core.request import Load
 from harness.engine.batch import Batch, Row
 
 
@@ -15,21 +14,19 @@ class Admission:
     still add. Once a method has shrunk a row's prompt, the pages that it freed are there for the next row.
     """
 
-    def __init__(self, batch: Batch, load: Load | None, shrinks_prompts: bool) -> None:
-        self._batch, self._load, self._shrinks_prompts = batch, load, shrinks_prompts
+    def __init__(self, batch: Batch, shrinks_prompts: bool) -> None:
+        self._batch, self._load, self._shrinks_prompts = batch, batch.load, shrinks_prompts
         self.waiting = deque(batch.rows)
 
-    def admit(self, running: Sequence[Row]) -> Iterator[Row]:
-        """The caller adds each row to `running` before it asks for the next. If nothing runs, this waits for a row."""
-        load = self._load
-        while self.waiting:
-            row = self.waiting[0]
-            if load is not None:
-                if not running:
-                    time.sleep(max(row.request.arrival_s - self._batch.elapsed(), 0))
-                elif not self._has_place(row, running, load):
-                    return
-            yield self.waiting.popleft()
+    def admit(self, running: Sequence[Row]) -> list[Row]:
+        """The rows that start now. If nothing runs, this waits for the next to arrive."""
+        admitted: list[Row] = []
+        while self.waiting and self._has_place(self.waiting[0], [*running, *admitted]):
+            admitted.append(row := self.waiting.popleft())
+            if self._load is not None:
+                time.sleep(max(row.request.arrival_s - self._batch.elapsed(), 0))
+            row.started_s = self._batch.elapsed()
+        return admitted
 
     def refusal(self, row: Row) -> str | None:
         """Why the row could not finish within the budget even alone. Asked when it starts, and after its prompt."""
@@ -39,7 +36,9 @@ class Admission:
         needed = store.page_bytes(row.index) + self._still_to_add(row)
         return f"it needs {needed:,} bytes of KV, and the budget is {budget:,}" if needed > budget else None
 
-    def _has_place(self, row: Row, running: Sequence[Row], load: Load) -> bool:
+    def _has_place(self, row: Row, running: Sequence[Row]) -> bool:
+        if (load := self._load) is None or not running:
+            return True
         if (load.concurrency and len(running) >= load.concurrency) or row.request.arrival_s > self._batch.elapsed():
             return False
         if not load.kv_memory_bytes:

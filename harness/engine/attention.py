@@ -68,7 +68,11 @@ class Attention:
         positions = torch.from_numpy(layout.positions)
 
         def attend(
-            layer: int, rule: AttentionRule, queries: torch.Tensor, keys: torch.Tensor | None, values: torch.Tensor | None
+            layer: int,
+            rule: AttentionRule,
+            queries: torch.Tensor,
+            keys: torch.Tensor | None,
+            values: torch.Tensor | None,
         ) -> torch.Tensor:
             outputs = []
             for feed in layout.feeds:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from harness.core.dataset import Scalar
-from harness.core.request import Request
+from harness.core.request import Load, Request
 from harness.engine.core import Engine
 from harness.engine.kv.block import KVBlock
 from harness.engine.kv.store import KVStore
@@ -66,7 +66,9 @@ class Row:
                 tail = self._decode(self.output[-self._tail_tokens :])
                 if any(stop in tail for stop in self.request.stop):
                     self._end_rules = self.request
-            self.finish_reason = self._end_rules.finish_reason(len(self.output), token, lambda: self._decode(self.output))
+            self.finish_reason = self._end_rules.finish_reason(
+                len(self.output), token, lambda: self._decode(self.output)
+            )
             if self.finish_reason:
                 break
         return self.output[start:]
@@ -100,6 +102,7 @@ class Batch:
     rows: list[Row]
     sampling: Sampling
     transport: Carrier | None = None
+    load: Load | None = None  # None for a fixed batch
     modelled_s: float = 0.0  # counted on the clock, though not really spent
     prepare_s: float = 0.0
     peak_memory_bytes: int = 0

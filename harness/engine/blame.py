@@ -16,6 +16,8 @@ def broken_rule(runtime: object, rule: str) -> UserError:
 def describe(value: object) -> str:
     """A wrong return, in a few words."""
     if hasattr(value, "shape") and hasattr(value, "dtype"):
-        return f"a {type(value).__name__} of {str(value.dtype).removeprefix('torch.')} with the shape {list(value.shape)}"
+        return (
+            f"a {type(value).__name__} of {str(value.dtype).removeprefix('torch.')} with the shape {list(value.shape)}"
+        )
     text = " ".join(repr(value).split())
     return text if len(text) <= 60 else f"a {type(value).__name__}"

@@ -48,7 +48,9 @@ def checked_packing(quantiser: Quantiser, shapes: Sequence[KVShape]) -> Packing:
         pair = quantiser.limits(groups)
         wanted = groups.shape[:-1]
         if not (isinstance(pair, tuple) and [getattr(part, "shape", None) for part in pair] == [wanted, wanted]):
-            raise broken_rule(quantiser, f"limits must return two tensors of shape {list(wanted)}, not {describe(pair)}")
+            raise broken_rule(
+                quantiser, f"limits must return two tensors of shape {list(wanted)}, not {describe(pair)}"
+            )
         return pair
 
     return Packing(quantiser.bits, quantiser.exact, limits)
@@ -92,7 +94,9 @@ def checked_drafts(proposer: Proposer, batch: Batch, rows: Sequence[Row]) -> lis
     drafts = proposer.propose(batch, rows)
     drafts = list(drafts) if hasattr(drafts, "__iter__") else drafts
     if not isinstance(drafts, list) or len(drafts) != len(rows) or not all(isinstance(d, Draft) for d in drafts):
-        raise broken_rule(proposer, f"propose must return a Draft for each of the {len(rows)} rows, not {describe(drafts)}")
+        raise broken_rule(
+            proposer, f"propose must return a Draft for each of the {len(rows)} rows, not {describe(drafts)}"
+        )
     return [_checked_draft(proposer, draft, batch.engine.config.vocab_size) for draft in drafts]
 
 

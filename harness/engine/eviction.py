@@ -33,7 +33,9 @@ class Evictor:
         """One call of `keep`. The queries belong to the row's last entries."""
         store, history = self._batch.store, self._histories[row.index]
         entries = store.read(row.index, layer)
-        view = LayerView(row, layer, queries, positions.to(queries.device), entries, self._rules[layer], self.keeper.observed)
+        view = LayerView(
+            row, layer, queries, positions.to(queries.device), entries, self._rules[layer], self.keeper.observed
+        )
         if self.keeper.tracks_attention:
             view = replace(view, attention=_attention_so_far(view, history.received.get(layer)))
         kept = kept_mask(self.keeper, view)
@@ -42,7 +44,9 @@ class Evictor:
         if view.attention is not None and self.keeper.every:
             history.received[layer] = view.attention if kept is None else _of_kept(view.attention, view.held, kept)
 
-    def remember(self, row: Row, queries: dict[int, torch.Tensor], positions: torch.Tensor, tokens: Sequence[int]) -> None:
+    def remember(
+        self, row: Row, queries: dict[int, torch.Tensor], positions: torch.Tensor, tokens: Sequence[int]
+    ) -> None:
         """Keeps the queries of these packed tokens, which the row's KV now ends with, for the next call of `keep`."""
         history, chosen = self._histories[row.index], torch.tensor(tokens, device=positions.device)
         history.positions.append(positions[chosen])

@@ -59,7 +59,13 @@ class Routing:
     """One layer's routing decision for a pass. Experts may run in any order; their outputs are summed in one."""
 
     def __init__(
-        self, device: Device, layer: ExpertLayer, hidden: torch.Tensor, choices: torch.Tensor, shares: torch.Tensor, runner: object = None
+        self,
+        device: Device,
+        layer: ExpertLayer,
+        hidden: torch.Tensor,
+        choices: torch.Tensor,
+        shares: torch.Tensor,
+        runner: object = None,
     ) -> None:
         self.hidden = hidden  # [packed tokens, hidden size]: the router's input
         self.choices = choices  # [packed tokens, k]

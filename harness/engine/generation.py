@@ -32,14 +32,14 @@ def generate(
     With `keeps_states`, each row keeps the final hidden states that its tokens were chosen from, but for the first.
     """
     with engine.attached(runtimes):
-        batch = new_batch(engine, requests, sampling)
+        batch = _new_batch(engine, requests, sampling, load)
         if (transport := engine.owner(Transport)) is not None and engine.owner(ContextSource) is None:
             runtimes = [*runtimes, ShippedContext(transport)]
         began = engine.device.now()
         for runtime in runtimes:
             runtime.prepare(batch)
         batch.prepare_s = engine.device.now() - began
-        scheduler = Scheduler(batch, runtimes, prefill_chunk, load, keeps_states)
+        scheduler = Scheduler(batch, runtimes, prefill_chunk, keeps_states)
 
         engine.device.trim_heap()  # so that no earlier work counts in the peak, or spares this batch its page faults
         with engine.device.peak_memory() as peak:
@@ -52,10 +52,12 @@ def generate(
     return batch
 
 
-def new_batch(engine: Engine, requests: Sequence[Request], sampling: Sampling = _GREEDY) -> Batch:
+def _new_batch(engine: Engine, requests: Sequence[Request], sampling: Sampling, load: Load | None) -> Batch:
     """Rows and an empty store, to suit the runtimes that are attached to the engine."""
     keeper, quantiser = engine.owner(Keeper), engine.owner(Quantiser)
-    rows = [Row(index, request, request.context_length, engine.source.tokenizer) for index, request in enumerate(requests)]
+    rows = [
+        Row(index, request, request.context_length, engine.source.tokenizer) for index, request in enumerate(requests)
+    ]
     if keeper is not None:
         for row in rows:
             # The queries that the keeper reads have to be computed.
@@ -63,4 +65,4 @@ def new_batch(engine: Engine, requests: Sequence[Request], sampling: Sampling = 
             row.reusable = max(min(row.reusable, latest), 0)
     packing = checked_packing(quantiser, engine.kv_shapes) if quantiser else None
     store = engine.new_store([0] * len(rows), packing, [row.text_length for row in rows])
-    return Batch(engine, store, rows, sampling, engine.owner(Transport))
+    return Batch(engine, store, rows, sampling, engine.owner(Transport), load)

@@ -27,7 +27,9 @@ class Pass:
     positions: torch.Tensor  # [packed tokens]
     last_position: int  # the highest
     logit_spans: list[slice] = field(default_factory=list)  # each feed's lines of `logits`
-    queries: dict[int, torch.Tensor] = field(default_factory=dict)  # if asked for: [heads, packed tokens, size] by layer
+    queries: dict[int, torch.Tensor] = field(
+        default_factory=dict
+    )  # if asked for: [heads, packed tokens, size] by layer
     hidden: torch.Tensor = field(init=False)  # [packed tokens, hidden size], after the final norm
     logits: torch.Tensor = field(init=False)  # [lines, vocabulary]: for each feed's last token, or for all its tokens
     _shared: dict[Hashable, Any] = field(default_factory=dict)

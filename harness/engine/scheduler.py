@@ -6,7 +6,6 @@ from functools import partial
 
 import torch
 
-from harness.core.request import Load
 from harness.engine.admission import Admission
 from harness.engine.batch import Batch, Row
 from harness.engine.checks import check_pending, checked_cut, checked_drafts
@@ -47,11 +46,9 @@ class Scheduler:
     Under load, pieces of prompts share passes with the decoding rows, and a row that ends gives its pages back.
     """
 
-    def __init__(
-        self, batch: Batch, runtimes: Sequence[Runtime], chunk: int, load: Load | None = None, keeps_states: bool = False
-    ) -> None:
+    def __init__(self, batch: Batch, runtimes: Sequence[Runtime], chunk: int, keeps_states: bool = False) -> None:
         self._batch, self._store, self._runtimes = batch, batch.store, runtimes
-        self._chunk, self._load, self._keeps_states = chunk, load, keeps_states
+        self._chunk, self._load, self._keeps_states = chunk, batch.load, keeps_states
         self._context = next((each for each in runtimes if isinstance(each, ContextSource)), None)
         self._proposer, keeper = batch.engine.owner(Proposer), batch.engine.owner(Keeper)
         self._evictor = Evictor(keeper, batch) if keeper else None
@@ -60,7 +57,7 @@ class Scheduler:
         self._packs = batch.store.tables.packing is not None
         has_windows = any(shape.window for shape in batch.engine.kv_shapes)
         self._slides = has_windows and not (self._every or any(each.needs_whole_rows for each in runtimes))
-        self._admission = Admission(batch, load, shrinks_prompts=bool(keeper or self._packs or self._slides))
+        self._admission = Admission(batch, shrinks_prompts=bool(keeper or self._packs or self._slides))
         self._running: list[Row] = []
         self._to_cut: dict[int, int] = {}  # by row: its pending tokens before the keeper's cut
         self._prefilled: list[Ready] = []
@@ -77,7 +74,11 @@ class Scheduler:
     # Schedule
 
     def _schedule(self) -> Step:
-        for row in self._admission.admit(self._running):
+        admitted = self._admission.admit(self._running)
+        self._running += admitted
+        for row in admitted:  # first for all of them, so that the store allocates once
+            self._store.expect(row.index, 0 if self._evictor or self._packs else row.text_length)
+        for row in admitted:
             self._start(row)
         step = Step(began_s=self._batch.elapsed())
         if decoding := [row for row in self._running if row.output]:
@@ -89,11 +90,7 @@ class Scheduler:
 
     def _start(self, row: Row) -> None:
         batch = self._batch
-        row.started_s = batch.elapsed()
         refusal = self._admission.refusal(row)
-        self._running.append(row)
-        if self._evictor is None and not self._packs:
-            self._store.expect(row.index, row.text_length)
         if self._context is not None:
             self._context.load_context(batch, row)
             check_pending(self._context, batch, row)
@@ -202,7 +199,9 @@ class Scheduler:
         for each in ready:
             _hold_back_end_tokens(each)
         logits = torch.cat([each.logits for each in ready]) if joined is None else joined
-        chosen = self._batch.sampling.choose(logits, [each.draft for each in ready], [each.row.random for each in ready])
+        chosen = self._batch.sampling.choose(
+            logits, [each.draft for each in ready], [each.row.random for each in ready]
+        )
         verdicts = [self._accept(each.row, each.draft, choices) for each, choices in zip(ready, chosen, strict=True)]
         now = self._batch.elapsed()
         for verdict in verdicts:

@@ -29,8 +29,6 @@ if TYPE_CHECKING:
 
 __all__ = ["Job", "ModelCache"]
 
-_SEAMS_THAT_ALTER_KV = {Seam.CONTEXT, Seam.TRANSPORT, Seam.KEEP}
-
 
 class Job:
     def __init__(
@@ -50,7 +48,7 @@ class Job:
     def engine(self) -> "Engine":
         engine, load_s = self._models.engine(self.point)
         self.figures["load_ms"] = load_s * 1e3
-        self.figures["attention_kernel"] = "native" if engine.attention_kernel else "torch"
+        self.figures["attention_kernel"] = engine.attention.name
         return engine
 
     @cached_property
@@ -170,16 +168,18 @@ class Job:
 
     def _engine_backend(self, engine: "Engine", stack: ExitStack) -> Backend:
         from harness.backends.engine import EngineBackend
+        from harness.engine.checks import checked_runtime
 
         point = self.point
         runtimes: list[Runtime] = []
         # The owner of the weights comes first: the others may need the model in order to start.
         for method in sorted(point.methods, key=lambda method: Seam.WEIGHTS not in method.seams):
             with engine.attached(tuple(runtimes)):
-                runtimes.append(method.start(self))
+                runtimes.append(checked_runtime(method, method.start(self)))
             stack.callback(runtimes[-1].close)
-        alters_kv = any(method.seams & _SEAMS_THAT_ALTER_KV and not method.lossless for method in point.methods)
-        return EngineBackend(engine, point.workload, runtimes, point.workload.kl and alters_kv)
+        # A method that loads the weights its own way leaves no plain model to compare with.
+        is_lossy = any(not (method.lossless or method.loader()) for method in point.methods)
+        return EngineBackend(engine, point.workload, runtimes, compares=point.workload.kl and is_lossy)
 
     def _loaded(self, backend: Backend) -> Backend:
         return UnderLoad(backend, self.point.workload) if self.point.workload.under_load else backend

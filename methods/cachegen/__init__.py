@@ -110,6 +110,10 @@ class CacheGen(Method):
 
     def validate(self, workload: Workload, model: ModelFacts | None, others: tuple[Method, ...]) -> None:
         self.check_knobs()
+        require(
+            not workload.under_load,
+            "cachegen times one context's transfer at a time, so it cannot run under load: use batch_size instead",
+        )
         self.identity()  # reads every file that a knob names
         if self.codec in ENTROPY_CODED and workload.device == "cpu":
             compiler()

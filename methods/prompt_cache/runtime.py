@@ -17,6 +17,8 @@ from methods.prompt_cache.store import Medium, Memory, Store
 
 
 class CachedContext(ContextSource):
+    needs_whole_rows = False  # only while it loads a row's context
+
     def __init__(self, knobs: PromptCache, job: Job) -> None:
         self._knobs, self._chunk = knobs, job.point.workload.prefill_chunk
         self._context_limit = job.prompter.context_limit
@@ -26,6 +28,7 @@ class CachedContext(ContextSource):
         self.store = Store(self._medium(job), int(knobs.budget_bytes))
         self._ahead: list[Tally] = []  # by row, for the batch under way
         self._timed: list[Tally] = []
+        self._holders: dict[bytes, int] = {}  # by context: the last row of the batch that loaded it
 
     def _medium(self, job: Job) -> Medium:
         if self._knobs.store != "disk":
@@ -44,6 +47,7 @@ class CachedContext(ContextSource):
             self._check_positions(row)
         self._ahead = [self._encode_ahead(batch, row) for row in batch.rows if self._knobs.precompute]
         self._timed = []
+        self._holders.clear()
         self.store.settle()
 
     def load_context(self, batch: Batch, row: Row) -> None:
@@ -77,17 +81,22 @@ class CachedContext(ContextSource):
     def _encode_ahead(self, batch: Batch, row: Row) -> Tally:
         engine = batch.engine
         stand_in = Row(0, row.request, row.reusable, engine.source.tokenizer)
-        scratch = Batch(engine, engine.new_store([row.reusable]), [stand_in], batch.sampling, batch.transport)
+        store = engine.new_store([row.reusable], text_lengths=[row.text_length])
+        scratch = Batch(engine, store, [stand_in], batch.sampling, batch.transport)
         scratch.start_clock()
         return self._serve(scratch, stand_in, ahead=True)
 
     def _serve(self, batch: Batch, row: Row, ahead: bool) -> Tally:
         began, evictions = batch.elapsed(), self.store.evictions
-        serving = Serving(self.store, self._scope, self._chunk, batch, row, ahead)
+        regime = batch.engine.rotary_regime(row.text_length)
+        serving = Serving(
+            self.store, digest([self._scope, regime])[:32] if regime else self._scope, self._chunk, batch, row, ahead
+        )
         if assembly := _assembly(row):
             serving.serve_modules(assembly, isolated=self._knobs.encoding == "isolated")
         else:
-            serving.serve_prefix()
+            # Only what is already on the device can be shared without hiding the cost of loading it.
+            serving.serve_prefix(self._holders if self._knobs.store == "device" and not ahead else {})
         tally = serving.tally
         tally.load_s, tally.evictions = batch.elapsed() - began - tally.encode_s, self.store.evictions - evictions
         return tally

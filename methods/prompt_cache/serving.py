@@ -34,7 +34,8 @@ class Serving:
         self._batch, self._row, self._ahead = batch, row, ahead
         self.tally = Tally()
 
-    def serve_prefix(self) -> None:
+    def serve_prefix(self, holders: dict[bytes, int]) -> None:
+        """`holders` names, by context, the rows whose pages this row may share."""
         context = np.array(self._row.request.prompt[: self._row.reusable], np.int32)
         entries = (entry for entry in self._store if entry.scope == self._scope)
         pieces = longest_prefix(entries, context, packed=self._batch.transport is not None)
@@ -46,7 +47,11 @@ class Serving:
         del pieces[len(contents) :]
         self.tally = Tally(len(context), sum(piece.count for piece in pieces))
         is_whole = self.tally.found == len(context)
-        if not (self._ahead and is_whole):
+        name = self._scope.encode() + context.tobytes()
+        holder, holders[name] = holders.get(name), self._row.index
+        if is_whole and holder is not None and self._batch.store.can_share(holder, len(context)):
+            self._batch.store.share(self._row.index, holder, len(context))
+        elif not (self._ahead and is_whole):
             for piece, content in zip(pieces, contents, strict=True):
                 self._load(content, piece.count)
         if not is_whole:
@@ -103,7 +108,7 @@ class Serving:
     def _encode(self, encoding: EncodingPass, needed: list[str]) -> dict[Span, Content]:
         began = self._batch.elapsed()
         tokens = [token for span in encoding.spans for token in span.tokens]
-        scratch = self._batch.engine.new_store([len(tokens)])
+        scratch = self._batch.engine.new_store([len(tokens)], text_lengths=[self._row.text_length])
         self._forward(scratch, 0, tokens, [position for span in encoding.spans for position in span.positions])
         contents, slot = {}, 0
         for span in encoding.spans:

@@ -3,7 +3,9 @@ import torch
 
 from harness.core.dataset import Sample
 from harness.core.workload import Workload
-from harness.engine import Feed, Prompter, Request, generate, x86
+from harness.engine import Feed, Prompter, Request, generate
+from harness.engine.attention import Attention
+from harness.engine.cpu import x86
 from tests.support.running import GRANITE, SMOLLM2_135M, load_engine, random_prompt, stock_model, stock_tokens
 from tests.support.tiny import END, FAMILIES
 
@@ -12,11 +14,13 @@ ENDS = frozenset({END})
 
 @pytest.fixture(params=["native", "torch"])
 def engine(request, family, tiny_model, engine_for, monkeypatch):
-    """Also without the kernels for x86, which leaves the attention that a GPU runs."""
+    """Also without the native kernels, which leaves the reference attention."""
     if request.param == "native":
         return engine_for(family)
     monkeypatch.setattr(x86, "kernel", lambda *_: None)
-    return load_engine(tiny_model(family))
+    plain = load_engine(tiny_model(family))
+    plain.attention = Attention()
+    return plain
 
 
 @pytest.mark.parametrize("family", FAMILIES)

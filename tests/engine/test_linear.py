@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from harness.core.native import compiler
 from harness.core.paths import shipped
 from harness.engine import Feed
-from harness.engine.linear import PackedLinear, plain_linear
-from harness.engine.linear_kernel import PanelWeights, swiglu, unpacked_product
+from harness.engine.cpu.linear import PackedLinear, plain_linear
+from harness.engine.cpu.linear_kernel import PanelWeights, swiglu, unpacked_product
 from tests.support.running import load_engine, needs_x86, random_prompt, stock_model
 
 SIZES = st.one_of(st.integers(1, 200), st.sampled_from([16, 64, 576, 960]))

@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from harness.core.errors import UserError
 from harness.engine import Device, Feed, Request, generate
-from harness.engine.norms import FusedNorm, fuse_norms
+from harness.engine.model.norms import FusedNorm, fuse_norms
 from tests.support.running import load_engine, random_prompt, stock_tokens
 
 
@@ -72,7 +72,7 @@ def test_only_norms_that_compute_the_same_are_fused():
             return super().forward(states) * 2
 
     model = torch.nn.Sequential(PlainRMSNorm(8, 1e-5), OffsetRMSNorm(8, 1e-5), PlainRMSNorm(8, 1e-6))
-    fuse_norms(model)
+    fuse_norms(model, FusedNorm)
     assert [isinstance(module, FusedNorm) for module in model] == [True, False, False]
 
 

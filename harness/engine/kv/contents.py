@@ -79,7 +79,9 @@ def own_last_pages(tables: PageTables, layer: int, seat: int) -> None:
         last = length // PAGE
         if length % PAGE == 0:
             continue
-        if last < tables.sealed[layer, seat, head] or tables.exact[layer].is_shared(tables.pages[layer, seat, head, last]):
+        if last < tables.sealed[layer, seat, head] or tables.exact[layer].is_shared(
+            tables.pages[layer, seat, head, last]
+        ):
             places = np.array([layer]), np.array([seat]), np.array([head]), np.array([last])
             page = _expand(tables, layer, places)
             tables.drop(places)

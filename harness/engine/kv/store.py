@@ -23,7 +23,12 @@ class KVStore:
     """
 
     def __init__(
-        self, shapes: Sequence[KVShape], planned: Sequence[int], dtype: torch.dtype, packing: Packing | None = None, text_lengths: Sequence[int] | None = None
+        self,
+        shapes: Sequence[KVShape],
+        planned: Sequence[int],
+        dtype: torch.dtype,
+        packing: Packing | None = None,
+        text_lengths: Sequence[int] | None = None,
     ) -> None:
         self.tables = PageTables(shapes, dtype, packing)
         self.dtype, self._planned = dtype, planned
@@ -101,6 +106,11 @@ class KVStore:
         """Whether every head still holds every token of the row."""
         count, shapes = len(self.positions[row]), self.tables.shapes
         return all(self.lengths(row, layer) == [count] * shape.heads for layer, shape in enumerate(shapes))
+
+    def can_share(self, row: int, count: int) -> bool:
+        """Whether the row holds its first `count` tokens as they were computed, neither evicted nor packed."""
+        holds_them = 0 < count <= len(self.positions[row]) and self.is_whole(row)
+        return holds_them and not self.tables.sealed[:, self._seat(row)].any()
 
     # Changing it
 
@@ -267,4 +277,6 @@ class KVStore:
     def _require_last(self, seat: int, count: int) -> None:
         in_use = np.arange(self.tables.lengths.shape[2]) < self.tables.heads[:, seat, None]
         shortest = int(self.tables.lengths[:, seat][in_use].min())
-        require(count <= shortest, f"cannot take back the last {count} entries of a row whose shortest head has {shortest}")
+        require(
+            count <= shortest, f"cannot take back the last {count} entries of a row whose shortest head has {shortest}"
+        )

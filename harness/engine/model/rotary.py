@@ -17,7 +17,9 @@ class LengthDependentRotary:
         self._is_dynamic = any("dynamic" in kind for module in modules for kind in _kinds(module))
         parameters = config.rope_parameters
         by_layer_type = [each for each in parameters.values() if isinstance(each, dict)] or [parameters]
-        switches = [each["original_max_position_embeddings"] for each in by_layer_type if each["rope_type"] == "longrope"]
+        switches = [
+            each["original_max_position_embeddings"] for each in by_layer_type if each["rope_type"] == "longrope"
+        ]
         self._longest_short = min(switches, default=config.max_position_embeddings)
         for module in modules:
             module.forward = partial(self._encode, module.forward)
@@ -39,7 +41,9 @@ class LengthDependentRotary:
         """The positions are all that a model hands its rotary module, so they carry each token's regime."""
         positions.harness_regimes = regimes  # type: ignore[attr-defined]
 
-    def _encode(self, stock: Callable, states: torch.Tensor, position_ids: torch.Tensor, *others: Any, **named: Any) -> Any:
+    def _encode(
+        self, stock: Callable, states: torch.Tensor, position_ids: torch.Tensor, *others: Any, **named: Any
+    ) -> Any:
         regimes = getattr(position_ids, "harness_regimes", None) or [0] * position_ids.shape[1]
         encoded: list[torch.Tensor] = []
         for regime in set(regimes):

@@ -29,6 +29,9 @@ class Drafter:
         """For a finished row: how many drafts would have been accepted after 1, 2, ... tokens. None if unknowable."""
         raise NotImplementedError
 
+    def retire(self, row: Row) -> None:
+        """Under load: frees what it holds for a row that has ended, unless `replay` cannot do without it."""
+
     def end(self) -> None:
         """Frees what it holds for the batch."""
 

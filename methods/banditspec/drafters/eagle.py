@@ -25,7 +25,7 @@ class HiddenStates:
         return self._prefilled[1:]
 
     def add(self, current: Pass, feed: Feed, span: slice) -> None:
-        if current.stage == "decode":
+        if feed.decodes:
             del self._states[len(self._prefilled) + len(self._row.output) - 1 :]  # those of rejected drafts
         else:
             self._prefilled += feed.tokens

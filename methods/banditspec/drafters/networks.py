@@ -27,6 +27,9 @@ class NetworkDrafter(Drafter):
         self._store = self._engine.new_store([len(r.request.prompt) + r.request.max_new_tokens for r in batch.rows])
         self._randoms = [Random(derived_seed("drafter", row.request.seed)) for row in batch.rows]
 
+    def retire(self, row: Row) -> None:
+        self._store.release(row.index)
+
     def end(self) -> None:
         del self._store
 

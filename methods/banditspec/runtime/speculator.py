@@ -61,6 +61,11 @@ class Speculator(Proposer):
         for arm, verdict in zip(self._played, verdicts, strict=True):
             self._ledgers[verdict.row.index].add(arm, verdict, draft_s, verify_s)
 
+    def retire(self, batch: Batch, row: Row) -> None:
+        if batch.load is not None:
+            for drafter in self._drafters.values():
+                drafter.retire(row)
+
     def finish(self, batch: Batch) -> None:
         for row, ledger in zip(batch.rows, self._ledgers, strict=True):
             ledger.report(row, self._arms, self._drafters)

@@ -28,7 +28,7 @@ class ModelCard:
         settings = engine.source.settings
         facts = resolve_model(settings)
         identity = digest([facts.revision, facts.config, settings.random_weights])[:16]
-        return cls(identity, engine.layers, engine.kv_heads, engine.key_size, engine.value_size)
+        return cls(identity, *engine.block_shape)
 
     @property
     def token_values(self) -> int:

@@ -43,11 +43,12 @@ def find_rotation(engine: Engine, token: int) -> Rotation:
         rotation.apply(keys, torch.tensor([_PROBE_POSITION]))
         return (keys - moved).square().sum(dim=(1, 2, 3))
 
+    layers, _, key_size, _ = engine.block_shape
     known = [buffer.float().cpu() for name, buffer in engine.model.named_buffers() if name.endswith("inv_freq")]
-    candidates = [Rotation(torch.zeros(engine.layers, 1), 0, False)]
-    for pairs in sorted({len(frequencies) for frequencies in known if 2 * len(frequencies) <= engine.key_size}):
+    candidates = [Rotation(torch.zeros(layers, 1), 0, False)]
+    for pairs in sorted({len(frequencies) for frequencies in known if 2 * len(frequencies) <= key_size}):
         options = torch.stack([torch.zeros(pairs), *(each for each in known if len(each) == pairs)])
-        for first, interleaved in product(sorted({0, engine.key_size - 2 * pairs}), (False, True)):
-            misfits = [misfit(Rotation(option.expand(engine.layers, -1), first, interleaved)) for option in options]
+        for first, interleaved in product(sorted({0, key_size - 2 * pairs}), (False, True)):
+            misfits = [misfit(Rotation(option.expand(layers, -1), first, interleaved)) for option in options]
             candidates.append(Rotation(options[torch.stack(misfits).argmin(dim=0)], first, interleaved))
     return min(candidates, key=lambda rotation: float(misfit(rotation).sum()))

@@ -27,6 +27,8 @@ class Receipt:
 
 
 class Streamer(Transport):
+    needs_whole_rows = False
+
     def __init__(self, settings: CacheGen, job: Job) -> None:
         self._settings, self._engine = settings, job.engine
         self._coder = Coder.for_engine(job.engine, settings)

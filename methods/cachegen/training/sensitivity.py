@@ -26,8 +26,9 @@ class Sensitivity:
         cache = DynamicCache()
         self._log_probabilities([0], cache)
         self._devices = [layer.keys.device for layer in cache.layers]
-        # Latent attention caches something other than the keys and values that it attends to.
-        self.measurable = cache.layers[0].keys.shape == (1, engine.kv_heads, 1, engine.key_size)
+        # Latent attention caches something other than the keys that it attends to, and a block cuts up unequal heads.
+        layers, heads, key_size, _ = engine.block_shape
+        self.measurable = [layer.keys.shape for layer in cache.layers] == [(1, heads, 1, key_size)] * layers
 
     def gradients(self, context: KVBlock, continuation: Sequence[int]) -> Iterator[KVBlock]:
         """Gradients of the continuation's log-probabilities, each under random weights, shaped as the context."""
