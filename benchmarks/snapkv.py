@@ -47,12 +47,13 @@ def run(data: Path) -> Iterator[Comparison]:
 def _decoding(what: str, batches: dict[str, Batch], target: float) -> Comparison:
     """Decodes on from where the batches stopped. A host's speed wanders within seconds, so they take turns by step."""
 
-    def one_step(batch: Batch) -> dict[str, float]:
+    def one_step(batch: Batch, scheduler: Scheduler) -> dict[str, float]:
         batch.start_clock()
-        step(batch, batch.rows, None)
+        scheduler.step()
         return {"ms": batch.elapsed() * 1e3}
 
     for row in (row for batch in batches.values() for row in batch.rows):
         row.request, row.finish_reason = replace(row.request, max_new_tokens=len(row.output) + _STEPS), None
-    times = alternate({name: partial(one_step, batch) for name, batch in batches.items()}, _STEPS)
+    steps = {name: partial(one_step, batch, Scheduler(batch, (), chunk=1)) for name, batch in batches.items()}
+    times = alternate(steps, _STEPS)
     return Comparison(what, "ms a step", times["ours"]["ms"], "the baseline", times["full"]["ms"], target=target)

@@ -149,6 +149,8 @@ def _is_whole(value: object, least: int) -> bool:
 
 def _whole_numbers(values: Any, least: int, stop: int) -> list[int] | None:
     values = values.tolist() if hasattr(values, "tolist") else values
-    if isinstance(values, Sequence) and all(isinstance(value, Integral) and least <= value < stop for value in values):
+    if isinstance(values, Sequence) and all(
+        isinstance(value, Integral) and least <= int(value) < stop for value in values
+    ):
         return [int(value) for value in values]
     return None

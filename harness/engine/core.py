@@ -89,7 +89,7 @@ class Engine:
     def new_store(
         self, planned: Sequence[int], packing: Packing | None = None, text_lengths: Sequence[int] | None = None
     ) -> KVStore:
-        """A store with a row for each planned length. `text_lengths` differ where the rows hold parts of longer texts."""
+        """A store with a row for each planned length. Give `text_lengths` if the rows hold parts of longer texts."""
         return KVStore(self.kv_shapes, planned, self.dtype, packing, text_lengths)
 
     def rotary_regime(self, text_length: int) -> int:

@@ -49,7 +49,7 @@ class PassHooks:
         """Called after it, with `current.hidden` and `current.logits` set."""
 
 
-# Called with a layer of the store and its queries, [heads, packed tokens, size], once the pass has done with that layer.
+# Called with a layer of the store and its queries, [heads, packed tokens, size], once the pass is done with it.
 AfterLayer = Callable[[Pass, int, torch.Tensor], None]
 
 

@@ -60,7 +60,7 @@ class Sampling:
 
 
 def _sampled(target: torch.Tensor, drafts: Sequence[Draft], randoms: Sequence[Random]) -> torch.Tensor:
-    """A token at depth d uses the stream's d-th draw, as in plain decoding, so drafts chosen outright change nothing."""
+    """A token at depth d uses the stream's d-th draw, as in plain decoding, so outright drafts change nothing."""
     draws: list[tuple[float, float]] = []
     for draft, random in zip(drafts, randoms, strict=True):
         levels = [0, *(depth + 1 for depth in draft.depths)]

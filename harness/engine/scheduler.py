@@ -13,7 +13,7 @@ from harness.engine.drafts import Draft
 from harness.engine.eviction import Evictor
 from harness.engine.kv.layout import Feed
 from harness.engine.kv.pages import PAGE
-from harness.engine.passes import Pass
+from harness.engine.passes import Pass, Stage
 from harness.engine.sampling import NOT_FINITE
 from harness.engine.seams import ContextSource, Keeper, Proposer, Runtime, Verdict
 
@@ -143,7 +143,7 @@ class Scheduler:
         ending = {feed.row for feed in pieces if self._packs and not len(self._batch.rows[feed.row].pending)}
         after_layer = partial(self._shrink_layer, step.cut, ending) if step.cut or ending else None
         keeps_queries = bool(self._every) and len(step.feeds) > len(step.cut)
-        stage = "prefill" if pieces else "decode"
+        stage: Stage = "prefill" if pieces else "decode"
         return self._batch.engine.forward(self._store, step.feeds, stage, "last", after_layer, keeps_queries)
 
     def _shrink_layer(self, cut: set[int], ending: set[int], current: Pass, layer: int, queries: torch.Tensor) -> None:

@@ -56,9 +56,9 @@ class NativeAttention(Attention):
         shape, dtype, heads = tables.shapes[layer], tables.dtype, queries.shape[1]
         if rule not in self._rules:
             self._rules[rule] = _rule(rule, heads)
-        queries, query_fields = _tensor(queries, (1, heads, tokens, shape.key_size), dtype)
-        keys, key_fields = _tensor(keys, (1, shape.heads, tokens, shape.key_size), dtype)
-        values, value_fields = _tensor(values, (1, shape.heads, tokens, shape.value_size), dtype)
+        _queries, query_fields = _tensor(queries, (1, heads, tokens, shape.key_size), dtype)
+        _keys, key_fields = _tensor(keys, (1, shape.heads, tokens, shape.key_size), dtype)
+        _values, value_fields = _tensor(values, (1, shape.heads, tokens, shape.value_size), dtype)
         output = torch.empty(1, tokens, heads, shape.value_size, dtype=torch.float32)
         pages = tables.derived(("cpu", layer), lambda: _layer(tables, layer))
         structs = current.address, self._rules[rule].address, pages.address

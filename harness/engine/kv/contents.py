@@ -39,7 +39,7 @@ def write_last(tables: PageTables, layer: int, seat: int, entries: Entries) -> N
 
 
 def replace(tables: PageTables, layer: int, seat: int, entries: Entries, kept: torch.Tensor) -> None:
-    """Leaves the seat only the entries that `kept`, [heads, entries], marks. With more heads, each gets its own copy."""
+    """Leaves the seat only the entries that `kept`, [heads, entries], marks. With more heads, each gets a copy."""
     heads, device = len(kept), entries.keys.device
     chosen = kept.cpu().numpy()
     head, entry = np.nonzero(chosen)

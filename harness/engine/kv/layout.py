@@ -12,8 +12,8 @@ class Feed:
     """New tokens for one row. By default each sees all that the row holds, and the new tokens before it.
 
     With `parents`, the tokens are nodes of a tree, and each sees only its own ancestors among the nodes. Every node
-    names its parent by index, after that parent, or -1 if it directly follows the row's text. A list that is longer than
-    `tokens` starts with nodes that earlier passes added, which must be the row's last entries.
+    names its parent by index, after that parent, or -1 if it directly follows the row's text. A list that is longer
+    than `tokens` starts with nodes that earlier passes added, which must be the row's last entries.
     """
 
     row: int

@@ -3,7 +3,7 @@
 A key group is one channel over a page's entries. A value group is up to 32 channels of one entry. Each group has a
 lowest value and a step, in float16, and a number is `lowest + step * code`.
 
-An entry's codes take `size * bits / 8` bytes. Channel `c` is in byte `c % bytes`, starting at bit `bits * (c // bytes)`,
+An entry's codes take `size * bits / 8` bytes. Channel `c` is in byte `c % bytes`, from bit `bits * (c // bytes)`,
 so that one shift of a run of bytes gives a run of channels.
 """
 

@@ -29,11 +29,11 @@ class PageTables:
         self.exact = [PagePool(exact_layout(shape, dtype), shape.device) for shape in shapes]
         self.packed = [PagePool(packing.layout(shape), shape.device) for shape in shapes if packing]
         layers, heads = len(shapes), max(shape.heads for shape in shapes)
-        self.pages = np.zeros((layers, 0, heads, 0), np.int32)
-        self.lengths = np.zeros((layers, 0, heads), np.int32)
-        self.sealed = np.zeros((layers, 0, heads), np.int32)
-        self.heads = np.zeros((layers, 0), np.int32)  # in use: none for an empty seat
-        self.room = np.zeros((layers, 0), np.int64)  # entries that each head is expected to gain
+        self.pages: np.ndarray = np.zeros((layers, 0, heads, 0), np.int32)
+        self.lengths: np.ndarray = np.zeros((layers, 0, heads), np.int32)
+        self.sealed: np.ndarray = np.zeros((layers, 0, heads), np.int32)
+        self.heads: np.ndarray = np.zeros((layers, 0), np.int32)  # in use: none for an empty seat
+        self.room: np.ndarray = np.zeros((layers, 0), np.int64)  # entries that each head is expected to gain
         self.peak_bytes = np.zeros(0, np.int64)
         self._derived: dict[Hashable, Any] = {}
 
