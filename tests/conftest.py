@@ -1,4 +1,5 @@
 import os
+import shutil
 from functools import cache
 from pathlib import Path
 
@@ -21,6 +22,14 @@ def shared_data():
         give_up = pytest.fail if os.environ.get("HARNESS_TEST_NO_SKIPS") else pytest.skip
         give_up(f"no sample data in {folder}: set HARNESS_TEST_DATA")
     return folder
+
+
+@pytest.fixture(scope="session")
+def llama_server():
+    if not (path := shutil.which("llama-server")):
+        give_up = pytest.fail if os.environ.get("HARNESS_TEST_NO_SKIPS") else pytest.skip
+        give_up("llama-server is not on PATH: docs/serving.md says how to get one")
+    return path
 
 
 @pytest.fixture(scope="session")

@@ -25,4 +25,5 @@ jobs:
         run: |
           mkdir "$HARNESS_TEST_DATA"
           curl -fsSL "${DATA_URL:?set the secret TEST_DATA_URL}" | tar -xz -C "$HARNESS_TEST_DATA"
+      - uses: mamba-org/setup-micromamba@v2
       - run: bash .ci/run

@@ -64,7 +64,7 @@ class Completion:
     kv_peak_bytes: int | None = None  # the most KV that this request held at any time
     error: str | None = None  # why it failed; `last_token_s` is then when it was given up, and nothing else counts
     arrival_s: float = 0.0  # when it was due: the request's own `arrival_s`
-    started_s: float | None = None  # when an engine admitted it, or a client sent it
+    started_s: float | None = None  # when its prefill began
     token_times_s: list[float] | None = None  # one for each output token; tokens that came together share a time
     token_count: int = 0  # the server's own count, where there are no `output_ids`
     dispatch_lag_s: float | None = None  # how much later than it could have a client sent it

@@ -11,7 +11,7 @@ from harness.results.columns import bounds
 from harness.results.measures import Row, percentiles, spread
 from harness.results.samples import Record, Samples, is_ok
 
-_MOST_BLOCKS = 5
+_MOST_BLOCKS = 4
 _OPEN_LOOPS = ("random", "trace")
 _WAITS = ("ttft_ms", "tpot_ms", "latency_ms", "queue_ms")
 

@@ -43,7 +43,9 @@ class UnderLoad(Backend):
 
 def arrival_times(requests: Sequence[Request], workload: Workload) -> list[float]:
     if workload.arrivals == "trace":
-        return [request.sample.meta["arrival_s"] if request.sample else 0.0 for request in requests]
+        times = [request.sample.meta["arrival_s"] if request.sample else 0.0 for request in requests]
+        first_s = min(times)  # above 0 where `offset` leaves the trace's start out
+        return [time_s - first_s for time_s in times]
     if workload.request_rate is None:
         return [0.0] * len(requests)
     return random_arrivals(len(requests), workload.request_rate, workload.burstiness, workload.seed)

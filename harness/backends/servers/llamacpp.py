@@ -35,6 +35,7 @@ class LlamaCppBackend(ServerBackend):
         self._config, self._caches_prompts = config, config.caches_prompts
         self.flags = _usual_flags(config, workload, longest_request) | config.flags
         self._server: ServerProcess | None = None
+        self._hidden_size = getattr(source.config.get_text_config(), "hidden_size", None)
         self._warm_up_requests: Sequence[Request] = ()
         self._used = False
 
@@ -47,9 +48,10 @@ class LlamaCppBackend(ServerBackend):
         command += ["--host", LOOPBACK, "--port", str(port), "--alias", alias]
         print(shlex.join(command), file=sys.stderr, flush=True)
         self._server = ServerProcess(command, llamacpp.server_environment() | {"LLAMA_API_KEY": key})
-        endpoint = Endpoint(f"{root_url}/completion", read_chunk, self._config.timeout, key)
+        self.endpoint = endpoint = Endpoint(f"{root_url}/completion", read_chunk, self._config.timeout, key)
         self._wait_until_ready(self._server, root_url, endpoint, alias)
         self._require_same_vocabulary(root_url, endpoint)
+        self._require_same_size(root_url, endpoint)
         self._client = Client(endpoint, self._decode)
         self.warm_up(self._warm_up_requests)
 
@@ -103,6 +105,16 @@ class LlamaCppBackend(ServerBackend):
             if server.ending(wait_s=_POLL_S):
                 raise UserError(_obituary(server))
             require(time.monotonic() < deadline, f"llama-server is not ready after {patience_s:g} s: see log.txt")
+
+    def _require_same_size(self, root_url: str, endpoint: Endpoint) -> None:
+        """The sizes of one family share a vocabulary, and a row must not bear the name of another."""
+        listed = ask(f"{root_url}/v1/models", endpoint)[1].get("data") or [{}]
+        found = (listed[0].get("meta") or {}).get("n_embd")
+        require(
+            None in (found, self._hidden_size) or found == self._hidden_size,
+            f"{self._config.gguf} has hidden size {found}, and {self._tokenizer.name_or_path} has {self._hidden_size}: "
+            "name the model that it holds with model= or model.id=",
+        )
 
 
 def read_chunk(event: Json) -> Chunk:

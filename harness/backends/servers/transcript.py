@@ -107,11 +107,12 @@ class Transcript:
             first_s,
             last_s,
             arrival_s=request.arrival_s,
-            # llama-server says how long the prefill took, and so how long the request waited in its own queue.
-            started_s=max(sent_s, first_s - self._timings.get("prompt_ms", first_s * 1e3) / 1e3),
             token_times_s=token_times_s,
             token_count=count,
         )
+        # Only a server that says how long the prefill took shows how long the request waited in its own queue.
+        if "prompt_ms" in self._timings:
+            completion.started_s = max(sent_s, first_s - self._timings["prompt_ms"] / 1e3)
         completion.ratios["tokens_per_chunk"] = count, max(len(self.chunk_times_s), 1)
         if self._cached_tokens is not None:
             completion.figures["reused_tokens"] = self._cached_tokens
