@@ -27,7 +27,7 @@ def write_point(
 ) -> Path:
     """A baseline, unless `columns` names a method."""
     defaults = {"model": "simulated", "dataset": "simulated", "method": "none"}
-    settings = defaults | asdict(Workload(device="cpu", dtype="float32")) | (columns or {})
+    settings = defaults | asdict(Workload(device="cpu", dtype="float32")) | {"arrivals": None} | (columns or {})
     workload = {name: value for name, value in settings.items() if is_workload(name)}
     baseline = digest(workload)[:12]
     point = baseline if settings["method"] == "none" else digest(settings)[:12]

@@ -29,7 +29,7 @@ _STORE = ConfigStore.instance()
 _STORE.store(
     "harness",
     # Harness plans the sweep itself, so Hydra never builds this. Slurm's arrays hold 1,001 jobs by default.
-    {"_target_": "harness.launch.sweep.run_sweep", "max_jobs": 1000, "params": None},
+    {"_target_": "harness.launch.rounds.run_rounds", "max_jobs": 1000, "params": None},
     group="hydra/sweeper",
     provider="harness",
 )

@@ -3,17 +3,16 @@ method: banditspec
 sizes:
   small:
     model: smollm2-135m
-    max_prompt_tokens: 160
+    # Neither data set is scored, so short outputs mislead nobody. GSM8K needs a whole answer, and a larger model.
     union:
-      - zip:
-          dataset: [spec_bench, gsm8k]
-          limit: [6, 2]
+      - dataset: spec_bench
+        limit: 6
         max_new_tokens: 40
         union:
           - banditspec.policy: [informed, ucb, exp3]
           - banditspec.policy: fixed
             banditspec.arms: [["lookup:4"], ["suffix:4"]]
-      - dataset: gsm8k
+      - dataset: prompts
         limit: 8
         max_new_tokens: 24
         batch_size: [2, 8]

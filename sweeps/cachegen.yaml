@@ -3,11 +3,9 @@ method: cachegen
 sizes:
   small:
     model: smollm2-135m
-    dataset: longbench
-    dataset.task: qasper
+    dataset: needle
+    dataset.length: 640
     limit: 2
-    max_prompt_tokens: 640
-    max_new_tokens: 12
     # Short, so that decoding overlaps transfer. Tables then cost `released` far more than at the default 1,500.
     cachegen.chunk_size: 300
     union:
@@ -22,7 +20,6 @@ sizes:
     model: mistral-7b
     device: cuda
     limit: 200
-    max_new_tokens: 20
     union:
       - dataset: longchat
         union:

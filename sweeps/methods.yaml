@@ -1,6 +1,4 @@
-description: Quality against bytes and latency across methods and their compositions, on one LongBench task
-dataset: longbench
-dataset.task: multi_news
+description: Quality against bytes and latency across methods and their compositions
 interleave: true
 union:
   - method: snapkv
@@ -15,6 +13,6 @@ union:
     snapkv.kept_fraction: 0.5
   - method: prompt_cache+cachegen
 sizes:
-  small: {model: smollm2-135m, limit: 10, max_prompt_tokens: 512, max_new_tokens: 24, kl: false}
-  medium: {model: smollm2-135m, limit: 16, max_prompt_tokens: 1024, max_new_tokens: 48, kl: false}
-  full: {model: mistral-7b, limit: 200, device: cuda}
+  small: {model: smollm2-135m, dataset: needle, dataset.length: 512, limit: 10, kl: false}
+  medium: {model: smollm2-135m, dataset: needle, dataset.length: 1024, limit: 16, kl: false}
+  full: {model: mistral-7b, dataset: longbench, dataset.task: multi_news, limit: 200, device: cuda}

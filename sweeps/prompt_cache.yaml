@@ -3,11 +3,9 @@ method: prompt_cache
 sizes:
   small:
     model: smollm2-135m
-    max_new_tokens: 12
     kl: false
     union:
       - {dataset: needle, dataset.length: [256, 1024, 2048], limit: 2, prompt_cache.store: [host, disk]}
-      - {dataset: longbench, dataset.task: qasper, max_prompt_tokens: 640, limit: 4}
       - {dataset: pml, dataset.scorer: contains, prompt_cache.encoding: [joint, isolated]}
   full:
     device: cuda

@@ -7,13 +7,12 @@ sizes:
   small:
     model: smollm2-135m
     limit: 4
-    max_new_tokens: 16
     snapkv.max_capacity_prompt: [64, 256]
     snapkv.window_size: 16
     snapkv.kernel_size: 7
-    union:
-      - {dataset: longbench, dataset.task: qasper, max_prompt_tokens: 640}
-      - {dataset: needle, dataset.length: 640}
+    # LongBench's prompts are too long for a small run, and its scores say nothing once they are truncated.
+    dataset: needle
+    dataset.length: 640
   full:
     device: cuda
     union:

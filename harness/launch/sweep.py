@@ -24,8 +24,12 @@ class Swept:
     unfinished: list[str]  # of the points that were to run, those that have no new result
 
 
+def open_store(plan: Plan) -> Store:
+    return Store(Path(plan.settings.output).expanduser().resolve())
+
+
 def run_sweep(plan: Plan, launch: Launch) -> Swept:
-    store = Store(Path(plan.settings.output).expanduser().resolve())
+    store = open_store(plan)
     settings = replace(plan.settings, output=str(store.root))
     states = {planned.point.id: store.point(planned.point.id).status() for planned in plan.points}
     wanted = ("failed",) if settings.only_failed else ("failed", "incomplete", *["ok"] * settings.force)

@@ -39,6 +39,8 @@ class Settings:
     max_failed: float = 0.25  # A point fails once more than this share of its samples have.
     # A worker waits this many seconds for a busy machine to become quiet. With 0 it measures nothing again either.
     patience: float = field(default_factory=_default_patience)
+    precision: float | None = None  # The workload grows until each speed-up is known to within this share of it.
+    precision_cap: int = 512  # For that, a point's samples times its repeats grow to at most this.
     dry_run: bool = False
     only_failed: bool = False  # run the failed points and no others
     force: bool = False  # run finished points again
@@ -110,9 +112,12 @@ def build_top_level(section: type[Section], config: Mapping[str, Any]) -> Sectio
 @contextmanager
 def one_line_errors(where: str = "", *others: type[Exception]) -> Iterator[None]:
     """Turns what OmegaConf, the YAML parser and `others` say about bad input into a UserError."""
+    complaints = (OmegaConfBaseException, YAMLError, *others)
     try:
         yield
-    except (OmegaConfBaseException, YAMLError, *others) as error:
+    except RecursionError:
+        raise UserError(f"{where}the config is nested too deeply") from None
+    except complaints as error:
         text = str(error) or str(error.__cause__)
         for detail in ("\n\n", "\nSee http", "\n    full_key"):
             text = text.split(detail)[0]

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 from harness.core.errors import UserError, require
@@ -16,7 +16,8 @@ from harness.plan.devices import Site, gpu_groups, worker_gpus
 from harness.plan.expansion import Expansion, expand_sweep
 from harness.plan.grid import require_within_limit
 from harness.plan.points import Resolver, WrongModel, point_config
-from harness.plan.source import ConfigSource
+from harness.plan.source import Config, ConfigSource
+from harness.plan.unused import unused_knobs
 
 _GROUPS = ("dataset", "backend")  # which dotted keys they have depends on the option that is chosen
 
@@ -36,6 +37,14 @@ class Plan:
     points: list[Planned]  # each baseline before the first point that needs it
     settings: Settings
     flags: list[str]  # Hydra's flags that found the config
+    resolver: Resolver
+
+    def with_keys(self, planned: Planned, values: Config) -> Planned:
+        """The same point with other values for some top-level keys."""
+        old = planned.composed
+        composed = replace(old, config=old.config | values, applied=list(dict.fromkeys([*old.applied, *values])))
+        resolve = self.resolver.baseline if planned.point.id == planned.point.baseline_id else self.resolver.point
+        return Planned(resolve(composed.config), composed)
 
     def record(self, planned: Planned) -> PointRecord:
         point = planned.point
@@ -53,27 +62,34 @@ def make_plan(source: ConfigSource) -> Plan:
     settings = _settings(configs)
     site = Site.of(source.launcher, settings.devices, settings.dry_run)
     resolver = Resolver(site, (lambda reason: note(f"not checked: {reason}")) if settings.dry_run else None)
-    points, skipped = _resolve(configs, resolver)
+    points, ids, skipped = _resolve(configs, resolver)
     for reason in [*resolver.notes, *skipped]:
         note(reason)
     require_within_limit(len(points))
+    for warning in unused_knobs(expansion, configs, ids, [planned.columns for planned in points]):
+        print(f"warning: {warning}", file=sys.stderr)
     on_gpu = any(planned.point.workload.device == "cuda" for planned in points)
     require(on_gpu or settings.devices is None, "devices names GPUs, but no point runs on one")
     if on_gpu and not site.elsewhere:
         worker_gpus(settings.devices)
-    return Plan(points, settings, source.flags)
+    return Plan(points, settings, source.flags, resolver)
 
 
-def _resolve(configs: list[Composed], resolver: Resolver) -> tuple[list[Planned], list[str]]:
-    """The points, and why others are left out: a method is skipped on a model only if it suits another of the grid."""
+def _resolve(configs: list[Composed], resolver: Resolver) -> tuple[list[Planned], list[str | None], list[str]]:
+    """The points, each config's point if it has one, and why the others are left out.
+
+    A method is skipped on a model only if it suits another of the grid.
+    """
     points: dict[str, Planned] = {}
     suited: set[str] = set()
     unsuited: list[tuple[Composed, WrongModel]] = []
     lacking: list[tuple[Composed, WrongBackend]] = []
-    for composed in configs:
+    ids: list[str | None] = [None] * len(configs)
+    for place, composed in enumerate(configs):
         point = None
         try:
             point = resolver.point(composed.config)
+            ids[place] = point.id
             suited.add(_method_settings(composed))
         except WrongModel as error:
             unsuited.append((composed, error))
@@ -96,7 +112,7 @@ def _resolve(configs: list[Composed], resolver: Resolver) -> tuple[list[Planned]
         f"{composed.config['method']} is skipped on {composed.config['model']['id']}: {why}"
         for composed, why in unsuited
     ]
-    return list(points.values()), skipped + [f"skipped: {why}" for _, why in lacking]
+    return list(points.values()), ids, skipped + [f"skipped: {why}" for _, why in lacking]
 
 
 def _method_settings(composed: Composed) -> str:
@@ -125,6 +141,9 @@ def _settings(configs: list[Composed]) -> Settings:
     require(settings.timeout is None or settings.timeout > 0, f"timeout must be above 0, not {settings.timeout}")
     require(0 <= settings.max_failed <= 1, f"max_failed is a share from 0 to 1, not {settings.max_failed}")
     require(0 <= settings.patience < math.inf, f"patience must be 0 or more seconds, not {settings.patience}")
+    precision = settings.precision
+    require(precision is None or 0 < precision < 1, f"precision is a share such as 0.05, not {precision}")
+    require(settings.precision_cap >= 1, f"precision_cap must be at least 1, not {settings.precision_cap}")
     require(not (settings.force and settings.only_failed), "give force=true or only_failed=true, not both")
     require(settings.output, "output must name a folder")
     gpu_groups(settings.devices)

@@ -114,6 +114,7 @@ class Resolver:
         for key in _COUNTS:
             value = getattr(workload, key)
             require(value is None or value >= 1, f"{key} must be at least 1, not {value}")
+            require(value is None or value < 2**63, f"{key} must be less than 2^63")
         workload.offset = workload.offset or None
         require((workload.offset or 0) >= 0, f"offset must be 0 or more, not {workload.offset}")
         require(workload.limit or not workload.offset, "offset needs a limit: say how many samples follow it")

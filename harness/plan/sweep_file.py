@@ -14,6 +14,7 @@ from harness.plan import keys
 from harness.plan.config import Settings, build, one_line_errors, plain
 from harness.plan.grid import Axis, Exclusion, Grid, Product, axis_of, require_within_limit
 from harness.plan.source import ConfigSource
+from harness.plan.yaml_limits import require_modest_yaml
 
 FORMAT = 1
 _SUFFIXES = (".yaml", ".yml")
@@ -46,6 +47,8 @@ def read_sweep(name: str, size: str | None, source: ConfigSource) -> Grid:
 def load(path: Path) -> dict[str, Any]:
     try:
         with one_line_errors(f"{path}: "), path.open("rb") as file:
+            require_modest_yaml(file.read(), str(path))
+            file.seek(0)
             content = OmegaConf.load(file)
     except OSError as error:
         raise UserError(f"cannot read sweep file {path}: {error.strerror or 'it is not a YAML mapping'}") from error

@@ -66,7 +66,7 @@ def probe_ms(device: str) -> float:
 
     square = torch.ones(_PROBE_SIDE, _PROBE_SIDE, device=device)
     streamed = torch.ones(_PROBE_STREAMED_BYTES // 4, device=device)
-    times_s = []
+    times_s: list[float] = []
     ends = time.perf_counter() + _PROBE_S
     while len(times_s) < 4 or time.perf_counter() < ends:
         began = time.perf_counter()

@@ -5,8 +5,7 @@ import re
 import zlib
 from dataclasses import MISSING, fields
 from datetime import datetime
-from functools import cache
-from typing import Any
+from typing import Any, get_args
 
 import orjson
 
@@ -86,7 +85,7 @@ def _loads(content: bytes) -> Any:
 
 def _problem(kind: type[Record], values: dict[str, Any]) -> str | None:
     """Keys may be absent or unknown, so that a field can be added without a new format, but not both at once."""
-    types, required = _schema(kind)
+    types, required = _SCHEMAS[kind]
     if absent := required - values.keys():
         return f"it lacks the key {min(absent)}"
     if (unknown := values.keys() - types.keys()) and types.keys() - values.keys():
@@ -104,10 +103,12 @@ def _problem(kind: type[Record], values: dict[str, Any]) -> str | None:
     return None
 
 
-@cache
-def _schema(kind: type[Record]) -> tuple[dict[str, Any], set[str]]:
+def _schema(kind: type) -> tuple[dict[str, Any], set[str]]:
     required = {field.name for field in fields(kind) if field.default is field.default_factory is MISSING}
     return {field.name: field.type for field in fields(kind)}, required
+
+
+_SCHEMAS = {kind: _schema(kind) for kind in get_args(Record)}
 
 
 def _first_misfit(values: dict[str, Any], types: dict[str, Any]) -> str | None:

@@ -175,6 +175,23 @@ class Store:
         if replacement.status() == "ok":
             self._remove(folder.path, then_move=replacement.path)
 
+    def keep_as_pilot(self, point_id: str) -> None:
+        """Moves a point that was too small for the precision asked for out of readers' sight."""
+        self._move(point_id, self.point(point_id).path, self.root / ".pilots" / point_id)
+
+    def restore_pilot(self, point_id: str) -> None:
+        if not self.point(point_id).path.exists():
+            self._move(point_id, self.root / ".pilots" / point_id, self.point(point_id).path)
+
+    def _move(self, point_id: str, source: Path, target: Path) -> None:
+        if source.exists() and (lock := self.claim(point_id, _GLANCE_S)) is not None:
+            try:
+                with writing(target):
+                    target.parent.mkdir(exist_ok=True)
+                self._remove(target, then_move=source)
+            finally:
+                lock.release()
+
     def _remove(self, path: Path, then_move: Path | None = None) -> None:
         """A folder is renamed before it is deleted, so that no reader meets half of one."""
         discarded = self.root / ".rerun" / f"{path.name}.old"

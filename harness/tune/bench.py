@@ -105,7 +105,7 @@ class PointBench:
         return [self._candidates.on(planned, samples, fresh, as_baseline) for as_baseline in (True, False)]
 
     def _is_done(self, planned: Planned) -> bool:
-        return self._store.point(planned.point.id).state() == "ok"
+        return self._store.point(planned.point.id).status() == "ok"
 
     def _run(self, planned: Planned, samples: int) -> None:
         if not self._is_done(planned):

@@ -12,7 +12,8 @@ from harness.commands.hydra.launcher import HydraLauncher
 from harness.commands.hydra.preview import checked_overrides
 from harness.commands.hydra.source import HydraSource
 from harness.core.errors import require
-from harness.launch.sweep import Swept, run_sweep
+from harness.launch.rounds import run_rounds
+from harness.launch.sweep import Swept
 from harness.plan.planner import make_plan
 from harness.results import summary
 
@@ -64,7 +65,7 @@ def sweep(flags: argparse.Namespace) -> Swept:
     callbacks = Callbacks(config)
     context = HydraContext(source.hydra.config_loader, callbacks)
     callbacks.on_multirun_start(config=config, config_name=flags.config_name)
-    swept = run_sweep(make_plan(source), HydraLauncher(context, config))
+    swept = run_rounds(make_plan(source), HydraLauncher(context, config))
     callbacks.on_multirun_end(config=config, config_name=flags.config_name)
     return swept
 

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable
 from decimal import Decimal
+from itertools import accumulate
 from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
@@ -15,7 +16,9 @@ from harness.commands.hydra.errors import hydra_errors
 from harness.core.errors import require
 from harness.plan.grid import require_within_limit
 from harness.plan.spelling import spell
+from harness.plan.yaml_limits import MOST_DIGITS, MOST_NESTING
 
+_LONG_NUMBER = re.compile(rf"\d[\d_]{{{MOST_DIGITS}}}")
 _ONE_TEXT = re.compile(r"""[^,\[{'"][^,]*""")
 
 
@@ -27,6 +30,9 @@ def parse(arguments: Iterable[str], loader: ConfigLoader | None = None) -> list[
 def _parse_one(parser: OverridesParser, argument: str) -> Override:
     key, equals, text = argument.partition("=")
     require(equals or argument.startswith("~"), f"'{argument}' is not of the form key=value")
+    depths = accumulate((character in "[{(") - (character in "]})") for character in text)
+    require(max(depths, default=0) <= MOST_NESTING, f"the value of {key} is nested more than {MOST_NESTING} deep")
+    require(not _LONG_NUMBER.search(text), f"the value of {key} has a number of more than {MOST_DIGITS} digits")
     with hydra_errors(f"cannot read '{argument}' (text with special characters is written key=\"'text'\"): "):
         try:
             return parser.parse_overrides([argument])[0]

@@ -1,6 +1,7 @@
 """The command line and the config files, read by Hydra and handed to planning as plain values."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.object_type import ObjectType
 from hydra.types import RunMode
 from omegaconf import DictConfig
+from yaml import YAMLError
 
 from harness.commands.hydra import grammar
 from harness.commands.hydra.errors import hydra_errors
@@ -21,6 +23,7 @@ from harness.plan.config import defaults, plain, root_defaults
 from harness.plan.planner import make_plan
 from harness.plan.source import Config, GroupChoice
 from harness.plan.spelling import spell
+from harness.plan.yaml_limits import require_modest_yaml
 
 
 def plan_points(overrides: list[str]) -> list[Point]:
@@ -43,6 +46,8 @@ class HydraSource:
         self.offer_registered()
         folders = [source.path for source in self._loader.get_sources() if source.provider == USER_PROVIDER]
         self.user_folders = list(map(Path, folders))
+        for folder in self.user_folders:
+            _require_modest_configs(folder)
         self.flags = [f"--config-dir={folder}" for folder in folders]
         self.flags += [f"--config-name={config_name}"] if config_name != "config" else []
         # To Hydra every folder on the search path is a group, even one that is named like a key.
@@ -120,3 +125,11 @@ class HydraSource:
             hint = f"for a hub id or a folder, write model.id={option}"
             require("/" not in str(option), f"'{option}' is not a preset: {hint}")
         require_choice(group, option, options)
+
+
+def _require_modest_configs(folder: Path) -> None:
+    """Hydra reads these files itself, and reports the other faults of those that it uses."""
+    for path in (*folder.glob("*.yaml"), *folder.glob("[!.]*/*.yaml")):
+        if path.parent.name not in ("sweep", "sweeps"):
+            with suppress(YAMLError, OSError):
+                require_modest_yaml(path.read_bytes(), str(path))
