@@ -1,20 +1,24 @@
 """What the published data sets share: finding their files, choosing samples, and identity."""
 
+import glob
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
-from itertools import chain, islice
+from dataclasses import asdict, dataclass, field, replace
+from fnmatch import fnmatch
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
 from harness.core.dataset import Loaded, Sample, Scalar
 from harness.core.errors import UserError, require
 from harness.core.hub import Repository
+from harness.data.files import DECOMPRESSORS, UTF8, matches
 from harness.data.pinned import PinnedFile
-from harness.data.rows import SUFFIXES
+from harness.data.row import Columns, Row
+from harness.data.rows import SUFFIXES, read_rows
 from harness.data.scoring import Rescorable
-from harness.data.selection import samples_digest, take
+from harness.data.selection import choose, samples_digest
 
 Groups = Iterator[Sequence[Sample]]
 
@@ -23,16 +27,23 @@ Groups = Iterator[Sequence[Sample]]
 class Source:
     """One file of a data set."""
 
-    remote: str  # its name where it is published
+    remote: str  # its name where it is published, with * if it may have several shards
     also: tuple[str, ...] = ()  # its other names in a local folder; one without a suffix takes any that is read
 
     def find(self, folder: Path) -> Path:
+        """A file, a pattern of shards or a saved split: whatever `read_rows` takes."""
         spelt = [[name] if Path(name).suffix else [name + suffix for suffix in SUFFIXES] for name in self.also]
         names = [*chain.from_iterable(spelt), self.remote, Path(self.remote).name]
-        found = next((folder / name for name in names if (folder / name).is_file()), None)
-        if found is None:
-            raise UserError(f"{folder} has no {' or '.join(dict.fromkeys([names[0], names[-1]]))}")
-        return found
+        shards = [f"{name}-[0-9]*" for name in self.also]
+        for name in [*names, *(name + ending for name in names for ending in DECOMPRESSORS), *shards]:
+            if (folder / name).is_file():
+                return folder / name
+            if "*" in name and matches(pattern := Path(glob.escape(str(folder)), name)):
+                return pattern
+        for saved in (folder / name for name in self.also):
+            if (saved / "state.json").is_file():
+                return saved
+        raise UserError(f"{folder} has no {' or '.join(dict.fromkeys([names[0], names[-1]]))}")
 
 
 @dataclass
@@ -46,6 +57,7 @@ class Published(Rescorable):
 
     path: str | None = None
     shuffle: bool = False
+    encoding: str | None = field(default=None, kw_only=True)  # of local files that are not UTF-8
 
     def sources(self) -> list[Source]:
         """A `dataset.path` that is a file stands for the first, and the others lie beside it."""
@@ -66,8 +78,11 @@ class Published(Rescorable):
         """Whatever else the samples are made from, named by content. It is recorded too."""
         return {}
 
+    def rows(self, file: Path, columns: Columns) -> Iterator[Row]:
+        return read_rows(file, columns, self.encoding or UTF8)
+
     def validate(self) -> None:
-        self._local_files()
+        require(self._local_files() or not self.encoding, "dataset.encoding is for local files: add dataset.path")
 
     def knobs(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value is not None}
@@ -90,7 +105,7 @@ class Published(Rescorable):
     def local_path(self) -> Path | None:
         if self.path:
             path = Path(self.path).expanduser()
-            require(path.exists(), f"dataset.path {self.path} does not exist")
+            require(matches(path), f"dataset.path {self.path} does not exist")
             return path
         if not (root := os.environ.get("HARNESS_DATA")):
             return None
@@ -102,7 +117,7 @@ class Published(Rescorable):
         path = self.local_path()
         if path is None:
             return []
-        if path.is_dir():
+        if path.is_dir() and not (path / "state.json").is_file():
             return [source.find(path) for source in self.sources()]
         return [path, *(source.find(path.parent) for source in self.sources()[1:])]
 
@@ -110,7 +125,7 @@ class Published(Rescorable):
         limit = limit or self.default_limit
         skipped = Counter(dict.fromkeys(self.skip_counts, 0))
         groups = self.groups(files, skipped)
-        chosen = islice(chain.from_iterable(take(groups, limit, seed) if self.shuffle else groups), limit)
+        chosen = choose(groups, skipped, limit, seed if self.shuffle else None, (self, self.other_content()), files)
         samples: dict[str, Sample] = {}
         for sample in chosen:
             unique = sample.id if sample.id not in samples else f"{sample.id}#{len(samples)}"
@@ -136,7 +151,12 @@ class OnHub(Published):
         return f"{self.repo}@{self.revision}"
 
     def download(self, source: Source) -> Path:
-        return Repository.at(self.repo, "dataset", self.revision).file(source.remote)
+        repository = Repository.at(self.repo, "dataset", self.revision)
+        if "*" not in source.remote:
+            return repository.file(source.remote)
+        shards = [repository.file(name) for name in repository.names() if fnmatch(name, source.remote)]
+        require(shards, f"{self.repo} has no {source.remote}")
+        return Path(glob.escape(str(repository.snapshot)), source.remote)
 
 
 @dataclass

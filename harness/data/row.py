@@ -1,10 +1,9 @@
 """One row of a file, whose errors say where it came from."""
 
 import ast
-import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,8 +11,18 @@ from itertools import zip_longest
 from typing import Any
 
 from harness.core.errors import UserError
+from harness.core.json_text import JSON_FAULTS, json_fault, parse_json
 
-_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+Columns = Sequence[str | tuple[str, ...]]  # those that a file must have; any one of a tuple will do
+
+_QUOTED = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
+_PRINTED_LIST = re.compile(rf"\[\s*+(?:{_QUOTED}\s*+,?\s*+)*+\]", re.DOTALL)
+_COMMA_BEFORE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+_COMMA_BEFORE_DECIMALS = re.compile(r"[+-]?(\d+|[1-9]\d{0,2}(\.\d{3})+),\d+([eE][+-]?\d+)?")
+
+
+def alternatives(column: str | tuple[str, ...]) -> tuple[str, ...]:
+    return (column,) if isinstance(column, str) else column
 
 
 @lru_cache(maxsize=1024)
@@ -21,9 +30,21 @@ def column_key(column: object) -> str:
     return re.sub(r"[\s_-]+", "_", str(column).strip().casefold())
 
 
+@lru_cache(maxsize=1024)
+def _names_by_key(names: tuple[str, ...]) -> dict[str, list[str]]:
+    """Cached, because the rows of a file nearly all have the same columns."""
+    found: dict[str, list[str]] = {}
+    for name in names:
+        found.setdefault(column_key(name), []).append(name)
+    return found
+
+
 def is_valid_text(text: str) -> bool:
     """JSON can spell half of a character, which no tokenizer takes."""
-    return not _LONE_SURROGATE.search(text)
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
 
 
 @dataclass(frozen=True)
@@ -33,12 +54,13 @@ class Row:
     where: str  # file:line
     values: Mapping[str, Any]
     untyped: bool = False  # CSV, where every cell is text
+    decimal_comma: bool = False  # 1,250 is 1.25, as in files that are separated by semicolons
 
     def error(self, cause: str) -> UserError:
         return UserError(f"{self.where}: {cause}")
 
     def _names(self, column: str) -> list[str]:
-        return [name for name in self.values if column_key(name) == column_key(column)]
+        return _names_by_key(tuple(self.values)).get(column_key(column), [])
 
     def has(self, column: str) -> bool:
         return bool(self._names(column))
@@ -51,9 +73,18 @@ class Row:
         return self.values[names[0]] if names else None
 
     def value(self, column: str) -> Any:
-        if not self.has(column):
-            raise self.error(f"no column '{column}'; found {', '.join(map(repr, self.values)) or 'none'}")
-        return self.get(column)
+        value = self.get(column)
+        if value is None and not self.has(column):
+            raise self.error(f"no column '{column}'; found {', '.join(map(repr, self.values)) or 'none':.200}")
+        return value
+
+    def structure(self, column: str) -> Any:
+        """A list or an object, which a cell of text may spell as JSON."""
+        value = self.value(column)
+        try:
+            return parse_json(value) if isinstance(value, str) and value.strip() else value
+        except JSON_FAULTS as error:
+            raise self.error(f"'{column}' is broken JSON: {json_fault(error)}") from error
 
     def text(self, column: str, empty: bool = False) -> str:
         text = self._as_text(column, self.value(column))
@@ -62,7 +93,7 @@ class Row:
         return text
 
     def texts(self, column: str) -> tuple[str, ...]:
-        """A list of texts, or one text. A CSV cell may spell the list as JSON or Python does."""
+        """A list of texts, or one text. A CSV cell may spell the list as JSON, Python or NumPy does."""
         value = self.value(column)
         if self.untyped and re.fullmatch(r"""\s*\[\s*(["'].*["'])?\s*\]\s*""", value, re.DOTALL):
             value = self._spelt_list(column, value.strip())
@@ -73,7 +104,7 @@ class Row:
 
     def objects(self, column: str) -> list["Row"]:
         """A list of objects, or an object of equally long lists, which is how the hub stores one."""
-        value = self.value(column) or []
+        value = self.structure(column) or []
         if isinstance(value, dict) and all(isinstance(items, list) for items in value.values()):
             value = [dict(zip(value, items, strict=True)) for items in zip_longest(*value.values())]
         if not (isinstance(value, list) and all(isinstance(item, dict) for item in value)):
@@ -82,18 +113,29 @@ class Row:
 
     def number(self, column: str) -> float:
         value = self.value(column)
+        if isinstance(value, str) and "," in value:
+            value = self._without_commas(column, value.strip())
         with suppress(TypeError, ValueError, OverflowError):
             if math.isfinite(number := float(value)) and not isinstance(value, bool):
                 return number
         raise self.error(f"'{column}' must be a number such as 1.5, not {value!r:.40}")
 
+    def _without_commas(self, column: str, text: str) -> str:
+        thousands, decimals = _COMMA_BEFORE_THOUSANDS.fullmatch(text), _COMMA_BEFORE_DECIMALS.fullmatch(text)
+        if thousands and decimals and not self.decimal_comma:
+            either = f"{text.replace(',', '')} or {text.replace(',', '.')}"
+            raise self.error(f"'{column}' is {text}, which may mean {either}: write the one that you mean")
+        if decimals:
+            return text.replace(".", "").replace(",", ".")
+        return text.replace(",", "") if thousands else text
+
     def _spelt_list(self, column: str, cell: str) -> Any:
-        with suppress(ValueError):
-            return json.loads(cell)
-        # Python would join the items of NumPy's ['a' 'b'] into one.
+        with suppress(*JSON_FAULTS):
+            return parse_json(cell)
+        # Item by item, because Python would join those of NumPy's ['a' 'b'] into one.
         with suppress(ValueError, SyntaxError):
-            if not re.search(r"""["']\s+["']""", cell):
-                return ast.literal_eval(cell)
+            if _PRINTED_LIST.fullmatch(cell):
+                return [ast.literal_eval(item) for item in re.findall(_QUOTED, cell, re.DOTALL)]
         raise self.error(f"""'{column}' is a broken list: write it as ["one", "two"]""")
 
     def _as_text(self, column: str, value: object) -> str:

@@ -1,16 +1,65 @@
 """Which samples a `limit` keeps, and the identity of those kept."""
 
+import ast
 import heapq
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from itertools import islice
+from functools import cache
+from itertools import chain, islice
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from harness.core.dataset import Loaded
-from harness.core.digest import derived_seed, digest
+from harness.core.dataset import Loaded, Sample
+from harness.core.digest import derived_seed, digest, file_digest
+from harness.core.memo import remembered
+from harness.data.files import file_states
 
 Item = TypeVar("Item")
+Paths = Sequence[str | Path]
+_SLOW_TO_READ_BYTES = 32 << 20
+_FEWEST_KEPT = 100  # groups of a remembered draw, so that all small limits share one
 _digests: dict[str, str] = {}
+
+
+def choose(
+    groups: Iterable[Sequence[Sample]],
+    skipped: Counter[str],
+    limit: int | None,
+    shuffle_seed: int | None,
+    settings: object,
+    files: Paths,
+) -> list[Sample]:
+    """The samples that a limit keeps. Those of a group stay together, and reading the groups fills `skipped`.
+
+    A shuffle reads every row, so its draw from large files is kept on disk. `settings` and `files` decide the groups.
+    """
+    if shuffle_seed is not None:
+        states = [state for file in files for state in file_states(file)]
+        if limit is None or sum(size for _, size, _ in states) < _SLOW_TO_READ_BYTES:
+            groups = take(groups, limit, shuffle_seed)
+        else:
+            groups = _remembered_draw(groups, skipped, max(limit, _FEWEST_KEPT), shuffle_seed, [repr(settings), states])
+    return list(islice(chain.from_iterable(groups), limit))
+
+
+def _remembered_draw(
+    groups: Iterable[Sequence[Sample]], skipped: Counter[str], count: int, seed: int, key: object
+) -> Iterable[Sequence[Sample]]:
+    def draw() -> dict[str, Any]:
+        # As Python literals, which keep the tuples and integer keys that JSON would lose.
+        drawn = [repr([vars(sample) for sample in group]) for group in take(groups, count, seed)]
+        return {"groups": drawn, "skipped": dict(skipped)}
+
+    kept = remembered("draws", [key, count, seed, _code_digest()], draw)
+    skipped.clear()
+    skipped.update(kept["skipped"])
+    return ([Sample(**fields) for fields in ast.literal_eval(group)] for group in kept["groups"])
+
+
+@cache
+def _code_digest() -> str:
+    """So that no draw outlives the code that made its samples."""
+    return digest([file_digest(file) for file in sorted(Path(__file__).parent.rglob("*.py"))])
 
 
 def take(items: Iterable[Item], limit: int | None, shuffle_seed: int | None) -> list[Item]:
@@ -26,10 +75,9 @@ def _rank(ranked: tuple[int, object]) -> int:
     return ranked[0]
 
 
-def samples_digest(settings: object, files: Sequence[Path], load: Callable[[], Loaded]) -> str:
+def samples_digest(settings: object, files: Paths, load: Callable[[], Loaded]) -> str:
     """Hashes the samples themselves, so how a file was saved does not count. Equal settings and files load once."""
-    stats = [(str(file.resolve()), file.stat()) for file in files]
-    key = repr((settings, [(name, stat.st_size, stat.st_ctime_ns) for name, stat in stats]))
+    key = repr((settings, list(map(file_states, files))))
     if key not in _digests:
         # Empty fields are left out, so that a field added to Sample changes no identity.
         fields = ({name: value for name, value in vars(sample).items() if value} for sample in load().samples)

@@ -3,12 +3,9 @@
 import hashlib
 import io
 import json
-import os
 import subprocess
 import sys
-import threading
 import zipfile
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pyarrow.parquet
 import pytest
@@ -18,8 +15,8 @@ from harness.core.hub import DatasetUnreachable
 from harness.data.pinned import PinnedFile
 from harness.data.sets import longbench
 from harness.data.sets.spec_bench import SpecBench
+from tests.support.mock_hub import FIRST, SECOND, mock_hub
 
-FIRST, SECOND = "a" * 40, "b" * 40
 ROW = {"context": "story", "input": "why", "answers": ["so"], "length": 9000, "all_classes": None}
 # The hub's client reads its address once, on import, so each use needs a process.
 CLIENT = """
@@ -27,13 +24,13 @@ import json, sys
 from harness.core import registry
 from harness.core.errors import UserError
 
-def attempt(name, keys, load):
+def attempt(name, keys, load, limit=None):
     dataset = registry.datasets()[name](**keys)
     try:
         dataset.validate()
         found = {"identity": dataset.identity(None, 0), "revision": dataset.revision}
         if load:
-            loaded = dataset.load(None, 0, None)
+            loaded = dataset.load(limit, 0, None)
             found |= {"prompts": [s.context + s.question for s in loaded.samples], **loaded.figures}
             found["answers"] = [s.answers for s in loaded.samples]
         return found
@@ -41,6 +38,7 @@ def attempt(name, keys, load):
         return {"error": type(error).__name__, "message": str(error)}
 
 print(json.dumps([attempt(*each) for each in json.loads(sys.argv[1])]))
+assert not {"torch", "transformers"} & set(sys.modules)
 """
 
 
@@ -76,31 +74,25 @@ FILES = {
 }
 
 
-class StandIn(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        parts, server = self.path.partition("?")[0].strip("/").split("/"), self.server
-        server.asked.append(self.path)
-        if parts[0] == "api":
-            known = parts[4:] in ([], ["revision", "main"])
-            body = json.dumps({"id": "/".join(parts[2:4]), "sha": server.commit}).encode() if known else None
-        elif parts[0] == "datasets":
-            body = FILES.get("/".join(parts[1:3] + parts[5:]))
-        else:
-            body = server.plain.get(parts[0])
-        self.send_response(404 if body is None else 200)
-        if body is None:
-            self.send_header("X-Error-Code", "RevisionNotFound" if parts[0] == "api" else "EntryNotFound")
-        self.send_header("X-Repo-Commit", parts[4] if parts[0] == "datasets" else server.commit)
-        self.send_header("ETag", f'"{hashlib.sha256(body or b"").hexdigest()}"')
-        self.send_header("Content-Length", str(len(body or b"")))
-        self.end_headers()
-        return body or b""
-
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    def log_message(self, *_):
-        pass
+CARD = b"""---
+configs:
+- {config_name: chats, data_files: [{split: test, path: "chats/test-*"}, {split: train, path: "chats/train-*"}]}
+- {config_name: table, data_files: table.csv}
+dataset_info:
+- {config_name: chats}
+- {config_name: table, features: [{name: text, dtype: string}]}
+---
+"""
+FILES |= {
+    "lab/mixed/README.md": CARD,
+    "lab/mixed/chats/test-0.parquet": parquet({"messages": [{"role": "user", "content": "first"}]}),
+    "lab/mixed/chats/test-1.parquet": parquet({"messages": [{"role": "user", "content": "second"}]}),
+    "lab/mixed/chats/train-0.parquet": parquet({"messages": [{"role": "user", "content": "other"}]}),
+    "lab/nested/README.md": b"---\nconfigs: [{config_name: all, data_files: a.json, field: rows}]\n---\n",
+    "lab/nested/a.json": b'{"rows": [{"prompt": "inside", "answer": "yes"}]}',
+    "lab/mixed/table.csv": b"text\nNA\n007\n",
+    "lab/gated/test.jsonl": b'{"prompt": "secret"}',
+}
 
 
 @pytest.fixture
@@ -108,20 +100,21 @@ def server(tmp_path, monkeypatch):
     monkeypatch.setenv("HARNESS_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-    with ThreadingHTTPServer(("127.0.0.1", 0), StandIn) as server:
-        server.commit, server.asked, server.plain = FIRST, [], {}
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
+    with mock_hub() as hub:
+        for path, content in FILES.items():
+            owner, name, inside = path.split("/", 2)
+            hub.repositories.setdefault(f"{owner}/{name}", {})[inside] = content
+        hub.gated = {"lab/gated"}
+        yield hub
 
 
 @pytest.fixture
 def client(server, tmp_path):
     def run(*attempts, **variables):
-        environment = {key: value for key, value in os.environ.items() if not key.startswith(("HF_", "HUGGING"))}
-        environment |= {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hub"), **variables}
-        command = [sys.executable, "-c", CLIENT, json.dumps(attempts)]
+        command, environment = (
+            [sys.executable, "-c", CLIENT, json.dumps(attempts)],
+            server.environment(tmp_path, **variables),
+        )
         return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
 
     return run
@@ -161,6 +154,39 @@ def test_an_unreachable_hub_is_one_line_of_its_own_kind(client):
     for found in client(("gsm8k", {}, False), ("gsm8k", {"revision": FIRST}, True), HF_HUB_OFFLINE="1"):
         assert found["error"] == "DatasetUnreachable"
         assert "dataset.path" in found["message"] and "\n" not in found["message"]
+
+
+def test_a_rate_limit_falls_back_to_the_cached_commit(client, server):
+    before = client(("gsm8k", {}, True))
+    server.commit, server.rate_limited = SECOND, True
+    assert client(("gsm8k", {}, True)) == before
+
+
+def test_any_data_set_of_the_hub_is_read_a_shard_at_a_time_and_then_offline(client, server):
+    chats = {"id": "lab/mixed", "config": "chats", "split": "test"}
+    assert client(("hub", chats, True, 1))[0]["prompts"] == ["first"]
+    assert {path.rpartition("/")[2] for path in server.asked if path.endswith(".parquet")} == {"test-0.parquet"}
+    keys = [chats, {"id": "lab/nested"}, {"config": "table", "prompt_column": "text"}]
+    attempts = [("hub", {"id": "lab/mixed"} | each, True) for each in keys]
+    online = client(*attempts)
+    assert [found.get("prompts", found) for found in online] == [["first", "second"], ["inside"], ["NA", "007"]]
+    assert online[0]["data_source"] == f"lab/mixed@{FIRST}"
+    assert client(*attempts, HF_HUB_OFFLINE="1") == online
+
+
+def test_a_wrong_id_config_split_or_column_is_refused_while_planning(client):
+    cases = [
+        ({"id": "lab/mixd"}, "it was not found"),
+        ({"id": "lab/gated"}, "accept its terms"),
+        ({}, "has configs chats, table: set dataset.config"),
+        ({"config": "chat"}, "did you mean 'chats'"),
+        ({"config": "chats"}, "has the splits test, train: set dataset.split"),
+        ({"config": "chats", "split": "tset"}, "did you mean 'test'"),
+        ({"config": "table"}, "set dataset.prompt_column to one of 'text'"),
+    ]
+    found = client(*(("hub", {"id": "lab/mixed"} | keys, False) for keys, _ in cases))
+    for refusal, (_, message) in zip(found, cases, strict=True):
+        assert message in refusal["message"]
 
 
 def test_a_pinned_file_is_checked_and_downloaded_once(server):

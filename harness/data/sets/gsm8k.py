@@ -9,7 +9,6 @@ from harness.core.dataset import Sample, Scalar
 from harness.core.errors import require, require_choice
 from harness.core.registry import register
 from harness.data.published import Groups, OnHub, Source
-from harness.data.rows import read_rows
 from harness.data.scorers.numbers import last_number, marked_number, reference_number
 from harness.data.scoring import run_scorer
 
@@ -43,7 +42,7 @@ class Gsm8k(OnHub):
         chat = not self.shots if self.chat is None else self.chat
         instructed = chat and not self.shots
         examples = self._examples(files[1]) if self.shots else ""
-        for index, row in enumerate(read_rows(files[0], _COLUMNS)):
+        for index, row in enumerate(self.rows(files[0], _COLUMNS)):
             question, answer = row.text("question"), reference_number(row.text("answer"))
             if answer is None:
                 raise row.error("'answer' holds no number")
@@ -68,6 +67,6 @@ class Gsm8k(OnHub):
         return shares[sample.meta["scorer"]], figures
 
     def _examples(self, file: Path) -> str:
-        rows = list(islice(read_rows(file, _COLUMNS), self.shots))
+        rows = list(islice(self.rows(file, _COLUMNS), self.shots))
         require(len(rows) == self.shots, f"dataset.shots is {self.shots}, but {file} has only {len(rows)} rows")
         return "".join(f"Question: {row.text('question')}\nAnswer: {row.text('answer')}\n\n" for row in rows)

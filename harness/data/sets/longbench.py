@@ -1,8 +1,5 @@
 """LongBench and LongBench-E (Bai et al., 2024)."""
 
-import io
-import json
-import zipfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,11 +9,12 @@ from typing import Any
 from harness.core.dataset import Sample, Scalar
 from harness.core.digest import digest
 from harness.core.errors import UserError, require, require_choice
+from harness.core.json_text import read_json_object
 from harness.core.registry import register
 from harness.data.longbench_tasks import MATCHERS, TASKS, base_name, bucket, read_reference, score_output
 from harness.data.pinned import PinnedFile
 from harness.data.published import Groups, OnHub, Source
-from harness.data.rows import Row, opened, parse_rows, read_rows
+from harness.data.rows import Row, zip_rows
 
 TEMPLATES_NAME = "dataset2prompt.json"
 OFFICIAL_TEMPLATES = PinnedFile(
@@ -60,7 +58,7 @@ class LongBench(OnHub):
 
     def other_content(self) -> dict[str, Scalar]:
         file = self._local_templates()
-        found = digest(_read_templates(file)) if file else _OFFICIAL_DIGEST
+        found = digest(read_json_object(file)) if file else _OFFICIAL_DIGEST
         return {"templates": "official" if found == _OFFICIAL_DIGEST else f"custom-{found[:12]}"}
 
     def groups(self, files: list[Path], skipped: Counter[str]) -> Groups:
@@ -90,17 +88,9 @@ class LongBench(OnHub):
         return score_output(output, sample.answers, sample.meta), {}
 
     def _rows(self, file: Path) -> Iterator[Row]:
-        if file.suffix.lower() != ".zip":
-            yield from read_rows(file, _COLUMNS)
-            return
-        member = f"data/{self.task}.jsonl"
-        try:
-            with opened(file, binary=True) as content, zipfile.ZipFile(content) as archive:
-                require(member in archive.namelist(), f"{file} has no {member}")
-                with io.TextIOWrapper(archive.open(member), encoding="utf-8-sig") as text:
-                    yield from parse_rows(text, f"{file}/{member}", _COLUMNS)
-        except zipfile.BadZipFile as error:
-            raise UserError(f"{file} is not a sound zip file: {error}") from error
+        if file.suffix.lower() == ".zip":
+            return zip_rows(file, _COLUMNS, self.encoding, only=f"data/{self.task}.jsonl")
+        return self.rows(file, _COLUMNS)
 
     def _local_templates(self) -> Path | None:
         if self.templates:
@@ -112,7 +102,7 @@ class LongBench(OnHub):
     def _template(self, file: Path) -> tuple[str, str]:
         """The parts before and after the context."""
         name = base_name(self.task)
-        template = _read_templates(file).get(name)
+        template = read_json_object(file).get(name)
         require(isinstance(template, str), f"{file} has no template for {name}")
         before, slot, after = str(template).partition("{context}")
         require(slot, f"{file}: the template for {name} has no {{context}}")
@@ -122,14 +112,3 @@ class LongBench(OnHub):
             rule = "may hold one {context} and any {input}; double other braces"
             raise UserError(f"{file}: the template for {name} {rule} ({error})") from error
         return before, after
-
-
-def _read_templates(file: Path) -> dict[str, Any]:
-    try:
-        templates = json.loads(file.read_bytes())
-    except OSError as error:
-        raise UserError(f"cannot read the templates {file}: {error.strerror}") from error
-    except ValueError as error:
-        raise UserError(f"{file} is broken JSON: {error}") from error
-    require(isinstance(templates, dict), f"{file} must be a JSON object of task names and templates")
-    return dict(templates)

@@ -9,7 +9,6 @@ from harness.core.dataset import Sample
 from harness.core.registry import register
 from harness.data.pinned import PinnedFile
 from harness.data.published import AtAddress, Groups, Source
-from harness.data.rows import read_rows
 
 _RECORD_ENDS = " Now the record ends."
 _VICUNA_WRAPPER = re.compile(r"\AA chat between .*? USER: | ASSISTANT:\s*\Z")
@@ -34,7 +33,7 @@ class LongChat(AtAddress):
         return [Source("longchat.jsonl", ("longchat",))]
 
     def groups(self, files: list[Path], skipped: Counter[str]) -> Groups:
-        for index, row in enumerate(read_rows(files[0], ["prompt", "label"])):
+        for index, row in enumerate(self.rows(files[0], ["prompt", "label"])):
             prompt = _VICUNA_WRAPPER.sub("", row.text("prompt")) if self.chat else row.text("prompt")
             record, ends, question = prompt.rpartition(_RECORD_ENDS)
             if not ends:

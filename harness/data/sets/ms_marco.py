@@ -7,7 +7,6 @@ from pathlib import Path
 from harness.core.dataset import Sample
 from harness.core.registry import register
 from harness.data.published import Groups, OnHub, Source
-from harness.data.rows import read_rows
 
 _NO_ANSWER = "No Answer Present."
 _INSTRUCTION = "Using the passages, answer in a phrase or one sentence."
@@ -26,7 +25,7 @@ class MsMarco(OnHub):
         return [Source("v1.1/validation-00000-of-00001.parquet", ("validation",))]
 
     def groups(self, files: list[Path], skipped: Counter[str]) -> Groups:
-        for index, row in enumerate(read_rows(files[0], ["query", "passages", "answers"])):
+        for index, row in enumerate(self.rows(files[0], ["query", "passages", "answers"])):
             answers = tuple(answer for answer in row.texts("answers") if answer.strip() not in ("", _NO_ANSWER))
             passages = [passage.text("passage_text", empty=True) for passage in row.objects("passages")]
             if not (answers and passages):

@@ -9,8 +9,9 @@ from pathlib import Path
 from harness.core.dataset import Sample
 from harness.core.errors import require
 from harness.core.registry import register
+from harness.data.files import UTF8, format_suffix, opened
 from harness.data.published import Groups, OnHub, Source
-from harness.data.rows import SUFFIXES, opened, read_rows
+from harness.data.rows import SUFFIXES, read_rows
 
 
 @register
@@ -25,11 +26,12 @@ class MultiNews(OnHub):
     def sources(self) -> list[Source]:
         """A file of rows, or the authors' pair of files with a line for each event."""
         documents, path = Source("data/test.src.cleaned", ("test",)), self.local_path()
-        file = documents.find(path) if path and path.is_dir() else path
-        return [documents] if file and file.suffix.lower() in SUFFIXES else [documents, Source("data/test.tgt")]
+        file = documents.find(path) if path and path.is_dir() and not (path / "state.json").is_file() else path
+        has_rows = file and (not file.is_file() or format_suffix(file) in SUFFIXES)
+        return [documents] if has_rows else [documents, Source("data/test.tgt")]
 
     def groups(self, files: list[Path], skipped: Counter[str]) -> Groups:
-        for index, (document, summary) in enumerate(_events(files)):
+        for index, (document, summary) in enumerate(_events(files, self.encoding or UTF8)):
             articles = [
                 text for part in document.replace("NEWLINE_CHAR", "\n").split("|||||") if (text := part.strip())
             ]
@@ -48,17 +50,17 @@ class MultiNews(OnHub):
             ]
 
 
-def _events(files: list[Path]) -> Iterator[tuple[str, str]]:
+def _events(files: list[Path], encoding: str) -> Iterator[tuple[str, str]]:
     if len(files) == 1:
-        for row in read_rows(files[0], ["document", "summary"]):
+        for row in read_rows(files[0], ["document", "summary"], encoding):
             yield row.text("document", empty=True), row.text("summary", empty=True)
         return
-    for number, pair in enumerate(zip_longest(*map(_lines, files)), 1):
+    for number, pair in enumerate(zip_longest(*(_lines(file, encoding) for file in files)), 1):
         if "".join(filter(None, pair)).strip():
             require(None not in pair, f"{files[0]} and {files[1]} must pair line by line, but one lacks line {number}")
             yield pair[0], pair[1]
 
 
-def _lines(file: Path) -> Iterator[str]:
-    with opened(file) as text:
+def _lines(file: Path, encoding: str) -> Iterator[str]:
+    with opened(file, encoding=encoding) as text:
         yield from text

@@ -3,13 +3,13 @@
 import random
 from dataclasses import asdict, dataclass
 from itertools import cycle, islice
-from pathlib import Path
 from typing import Any
 
 from harness.core.dataset import Loaded, Sample
 from harness.core.digest import derived_seed
 from harness.core.errors import require
 from harness.core.registry import register
+from harness.data.files import UTF8
 from harness.data.rows import read_rows
 from harness.data.scoring import Rescorable
 from harness.data.selection import samples_digest
@@ -36,6 +36,7 @@ class Needle(Rescorable):
     length: int = 1024  # tokens in the prompt, its chat template included
     depth: float | None = None  # 0 is the start and 1 the end; spread evenly over the samples by default
     path: str | None = None  # a text file to use as the filler
+    encoding: str | None = None  # of that file, if it is not UTF-8
 
     def validate(self) -> None:
         require(0 < self.length <= _MOST_TOKENS, f"dataset.length must be from 1 to {_MOST_TOKENS}, not {self.length}")
@@ -60,13 +61,13 @@ class Needle(Rescorable):
         return Loaded([self._sample(index, depth, seed, own_words, tokenizer) for index, depth in depths])
 
     def _own_filler(self) -> str:
-        return " ".join(row.text("text") for row in read_rows(self.path, ["text"])) if self.path else ""
+        rows = read_rows(self.path, ["text"], self.encoding or UTF8) if self.path else ()
+        return " ".join(row.text("text").strip() for row in rows)
 
     def _filler_digest(self) -> str | None:
         if not self.path:
             return None
-        files = [file for file in [Path(self.path).expanduser()] if file.exists()]
-        return samples_digest((self.name, self.path), files, lambda: Loaded([Sample("", self._own_filler())]))
+        return samples_digest((self.name, self.encoding), [self.path], lambda: Loaded([Sample("", self._own_filler())]))
 
     def _filler(self, rng: random.Random, own_words: list[str]) -> list[str]:
         """As many words as the prompt has tokens, which is always enough."""

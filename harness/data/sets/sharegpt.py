@@ -7,13 +7,9 @@ from pathlib import Path
 from harness.core.dataset import Sample
 from harness.core.errors import require_choice
 from harness.core.registry import register
+from harness.data.chats import ROLES
 from harness.data.published import Groups, OnHub, Source
 from harness.data.row import Row, is_valid_text
-from harness.data.rows import read_rows
-
-_ROLES = dict.fromkeys(("human", "user"), "user") | dict.fromkeys(
-    ("gpt", "chatgpt", "assistant", "bard", "bing"), "assistant"
-)
 
 
 @register
@@ -37,7 +33,7 @@ class ShareGpt(OnHub):
         return [Source(f"{names[0]}.json", names)]
 
     def groups(self, files: list[Path], skipped: Counter[str]) -> Groups:
-        for index, row in enumerate(read_rows(files[0], ["conversations"])):
+        for index, row in enumerate(self.rows(files[0], ["conversations"])):
             turns = _alternating_turns(row, skipped)
             if not turns:
                 skipped["skipped_rows"] += 1
@@ -53,9 +49,15 @@ def _alternating_turns(row: Row, skipped: Counter[str]) -> list[tuple[str, str]]
     """User, assistant, user and so on: the only order that every chat template takes."""
     turns: list[tuple[str, str]] = []
     for message in row.objects("conversations"):
-        role = _ROLES.get(message.text("from", empty=True).strip().lower())
-        text = message.text("value", empty=True) if is_valid_text(str(message.value("value"))) else ""
-        if role is None or not text.strip() or (role == "assistant" and not turns):
+        role = ROLES.get(message.text("from", empty=True).strip().lower())
+        text = message.value("value")
+        if not isinstance(text, str):
+            text = message.text("value", empty=True)
+        if (
+            role not in ("user", "assistant")
+            or not (text.strip() and is_valid_text(text))
+            or (role == "assistant" and not turns)
+        ):
             skipped["skipped_turns"] += 1
         elif turns and turns[-1][0] == role:
             skipped["merged_turns"] += 1

@@ -10,7 +10,7 @@ from harness.core.errors import require_choice
 from harness.core.registry import register
 from harness.data.pinned import PinnedFile
 from harness.data.published import AtAddress, Groups, Source
-from harness.data.rows import Row, read_rows
+from harness.data.rows import Row
 
 _MT_BENCH = ("writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities")
 _SUBTASKS = ("mt_bench", "translation", "summarization", "qa", "math_reasoning", "rag")
@@ -44,7 +44,7 @@ class SpecBench(AtAddress):
     def groups(self, files: list[Path], skipped: Counter[str]) -> Groups:
         subtasks: dict[str, list[tuple[int, Row, str]]] = {}
         names = set()
-        for index, row in enumerate(read_rows(files[0], ["turns"])):
+        for index, row in enumerate(self.rows(files[0], ["turns"])):
             category = row.text("category", empty=True).strip().lower() if row.has("category") else ""
             subtask = "mt_bench" if category in _MT_BENCH else category
             names |= {category, subtask}

@@ -8,7 +8,7 @@ from pathlib import Path
 from harness.core.dataset import Sample, Scalar
 from harness.core.registry import register
 from harness.data.published import Groups, OnHub, Source
-from harness.data.rows import Row, read_rows
+from harness.data.rows import Row
 from harness.data.scorers.text import normal_words
 from harness.data.scoring import run_scorer
 
@@ -28,7 +28,7 @@ class SquadV2(OnHub):
         return [Source("squad_v2/validation-00000-of-00001.parquet", ("validation", "dev-v2.0.json"))]
 
     def groups(self, files: list[Path], skipped: Counter[str]) -> Groups:
-        for index, (passage, row) in enumerate(_questions(files[0])):
+        for index, (passage, row) in enumerate(_questions(self.rows(files[0], []))):
             answers = [answer.text("text", empty=True) for answer in row.objects("answers")]
             yield [
                 Sample(
@@ -49,9 +49,9 @@ class SquadV2(OnHub):
         return f1, {"exact_score": 100 * exact}
 
 
-def _questions(file: Path) -> Iterator[tuple[str, Row]]:
+def _questions(rows: Iterator[Row]) -> Iterator[tuple[str, Row]]:
     """From the hub's flat rows, or from the authors' nested file."""
-    for row in read_rows(file, []):
+    for row in rows:
         if not row.has("data"):
             yield row.text("context"), row
             continue

@@ -52,7 +52,7 @@ class Prompter:
         if sample.token_ids is None:
             prompt = self._fitted(sample)
         else:
-            prompt = _Prompt(list(sample.token_ids))
+            prompt = _Prompt(list(sample.token_ids), sample.meta.get("context_length", 0))
             needed = len(prompt.tokens) + max_new_tokens
             require(
                 needed <= (self.context_limit or needed),

@@ -1,18 +1,25 @@
 """Reads bandwidth traces. Imports no torch."""
 
-import json
-from contextlib import suppress
+import re
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
+from harness.core.errors import UserError, require
+from harness.data.files import format_suffix, opened
 from harness.data.row import Row
 from harness.data.rows import read_rows
 
 Trace = tuple[float, ...]  # gigabits a second, for one chunk after another
 
+_ONLY_NUMBERS = re.compile(r"[\s\d.,;eE+\[\]-]*\d[\s.,;\[\]]*")
+_WITH_ONE_COMMA = re.compile(r"(\d+),\d+")
+
 
 def read_traces(path: str) -> list[Trace]:
     """Each row's `bw` is a list, which is one trace. In a file of single numbers, all rows together are one."""
-    rows = [(row, _cell(row)) for row in read_rows(path, ["bw"])]
+    rows = [(row, _cell(row)) for row in _headless_rows(path) or read_rows(path, ["bw"])]
     if not any(isinstance(cell, list) for _, cell in rows):
         return [tuple(_bandwidth(row, cell) for row, cell in rows)]
     for row, cell in rows:
@@ -21,15 +28,49 @@ def read_traces(path: str) -> list[Trace]:
     return [tuple(_bandwidth(row, value) for value in cell) for row, cell in rows]
 
 
+def _headless_rows(path: str) -> list[Row]:
+    """Of a file that holds nothing but numbers, or JSON lists of them; of any other, none."""
+    file = Path(path).expanduser()
+    if not file.is_file() or format_suffix(file) in (".parquet", ".arrow", ".zip"):
+        return []
+    with opened(file) as content:
+        text = content.read()
+    if not _ONLY_NUMBERS.fullmatch(text):
+        return []
+    if text.lstrip().startswith("["):
+        lists = Row(path, {"bw": "[" + re.sub(r"\]\s*\[", "],[", text) + "]"}).structure("bw")
+        traces = lists[0] if len(lists) == 1 and all(isinstance(item, list) for item in lists[0]) else lists
+        return [Row(f"{path}, trace {number}", {"bw": trace}) for number, trace in enumerate(traces, 1)]
+    lines = {
+        number: line.strip().strip(",;") for number, line in enumerate(text.splitlines(), 1) if line.strip(" \t,;")
+    }
+    return _bare_numbers(path, lines)
+
+
+def _bare_numbers(path: str, lines: dict[int, str]) -> list[Row]:
+    """One number on each line, or all of them on one."""
+    pairs = [_WITH_ONE_COMMA.fullmatch(line) for line in lines.values()]
+    starts = [int(pair[1][:18]) for pair in pairs if pair]
+    if all(pairs) and all(first < second for first, second in pairwise(starts)):
+        first = next(iter(lines.values()))
+        raise UserError(f"{path}: {first:.40} may be one number or two: add a header, with the column 'bw'")
+    rows = []
+    for number, line in lines.items():
+        separator = r"[\s;]+" if ";" in line or _WITH_ONE_COMMA.fullmatch(line) else r"[\s,]+"
+        cells = re.split(separator, line)
+        several = f"{path}:{number}: several numbers on a line: add a header, with the column 'bw'"
+        require(len(cells) == 1 or len(lines) == 1, several)
+        rows += [Row(f"{path}:{number}", {"bw": cell}, decimal_comma=";" in line) for cell in cells]
+    return rows
+
+
 def _cell(row: Row) -> Any:
     value = row.value("bw")
-    with suppress(TypeError, ValueError):  # a CSV cell spells its list
-        return json.loads(value)
-    return value
+    return row.structure("bw") if isinstance(value, str) and value.lstrip().startswith("[") else value
 
 
 def _bandwidth(row: Row, value: object) -> float:
-    gbps = Row(row.where, {"bw": value}).number("bw")
+    gbps = replace(row, values={"bw": value}).number("bw")
     if gbps <= 0:
         raise row.error(f"a bandwidth must be above 0 gigabits a second, not {gbps:g}")
     return gbps

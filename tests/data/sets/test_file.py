@@ -65,3 +65,27 @@ def test_refusals_come_while_planning(write, keys, message):
     with pytest.raises(UserError, match=message):
         dataset.validate()
         dataset.identity(None, 0)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_another_encoding_is_read_by_the_key_that_the_refusal_names(write, load, encoding):
+    path = write("a.csv", "prompt;answer\nZoë’s café?;1\n".encode(encoding))
+    with pytest.raises(UserError, match=r"not UTF-8 text: .* dataset\.encoding="):
+        load(File(path))
+    assert load(File(path, encoding=encoding)).samples[0].question == "Zoë’s café?"
+    with pytest.raises(UserError, match="is not an encoding"):
+        load(File(path, encoding="ansi-ish"))
+
+
+def test_a_draw_from_a_large_file_is_kept_until_the_file_changes(write, load, tmp_path, monkeypatch):
+    dataset = File(write("a.jsonl", [{"prompt": f"é {n}", "answer": n} for n in range(300)]), shuffle=True)
+    expected = load(dataset, 20).samples
+    monkeypatch.setenv("HARNESS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("harness.data.selection._SLOW_TO_READ_BYTES", 0)
+    assert load(dataset, 10).samples == expected[:10]
+    with monkeypatch.context() as patch:
+        patch.setattr(File, "rows", None)
+        assert dataset.load(20, 0, None).samples == expected
+    assert load(dataset, 20, seed=1).samples != expected
+    write("a.jsonl", [{"prompt": "other"}])
+    assert [sample.question for sample in load(dataset, 10).samples] == ["other"]

@@ -56,7 +56,7 @@ def test_the_matcher_counts_only_for_code(shared_data):
         ({"task": "lcc"}, {}, "has no lcc.jsonl or data.zip"),
         ({"matcher": "levenstein"}, {}, "did you mean 'levenshtein'"),
         ({"revision": "main"}, {}, "dataset.revision is for the hub"),
-        ({"templates": "missing.json"}, {}, "cannot read the templates missing.json"),
+        ({"templates": "missing.json"}, {}, "cannot read missing.json"),
         ({}, {}, "has no template for qasper"),
         ({}, {"qasper": "{input}"}, "has no {context}"),
         ({}, {"qasper": "{context} {question}"}, "double other braces"),

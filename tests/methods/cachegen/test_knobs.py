@@ -70,11 +70,30 @@ def test_the_released_traces_are_read(shared_data):
         ("a.csv", 'My link\nrun;Bw\n1;"[0.5, 3]"\n'),
         ("a.csv", "second,bw\n0,0.5\n1,3\n"),
         ("a.txt", "0.5\n\n3\n"),
+        ("a.csv", "second;bw\n1;0,5\n2;3\n"),
+        ("a.csv", "bw\n0,5\n3\n"),
+        ("a.csv", "0.5\r\n3\r\n"),
+        ("a.csv", "0,5\n3\n"),
+        ("a.csv", "0.5, 3"),
+        ("a.jsonl", "0.5\n3\n"),
+        ("a.jsonl", "[0.5, 3]\n"),
+        ("a.json", "[\n[0.5,\n 3]\n]"),
     ],
 )
 def test_a_trace_as_users_save_it(tmp_path, name, text):
     (tmp_path / name).write_text(text, encoding="utf-8")
     assert read_traces(str(tmp_path / name)) == [(0.5, 3.0)]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("1,5\n2,3\n", "one number or two"), ("1;0.5\n2;3\n", "add a header"), ("[" * 100_000 + "1]", "nested more than")],
+    ids=["commas", "columns", "deep"],
+)
+def test_bare_numbers_that_are_ambiguous_are_refused(tmp_path, text, cause):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(UserError, match=cause):
+        read_traces(str(tmp_path / "a.csv"))
 
 
 @pytest.mark.parametrize("value", ["[]", "[1, 0]", "[-1]", '["fast"]', "[NaN]", "[true]", "[[1]]", "null", "2"])

@@ -1,0 +1,1 @@
+"""One reader for each file format. `harness.data.rows` chooses among them."""

@@ -1,0 +1,62 @@
+"""JSON and JSON Lines, read lazily. Every error names the file and line."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import IO
+
+from harness.core.errors import UserError, require
+from harness.core.json_text import JSON_FAULTS, check_depth, json_fault, parse_json
+from harness.data.row import Columns, Row
+
+_CHUNK_CHARACTERS = 1 << 20
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+
+
+def _object_row(where: str, value: object) -> Row:
+    if not isinstance(value, dict):
+        raise UserError(f"{where}: expected a JSON object, not {json.dumps(value):.40}")
+    return Row(where, value)
+
+
+def json_lines(file: IO[str], name: str, _columns: Columns) -> Iterator[Row]:
+    for number, line in enumerate(file, 1):
+        if text := line.lstrip("\ufeff").strip():  # files joined by `cat` keep their marks
+            require(text[0] != "[", f"{name}:{number}: an array, not an object: a JSON array's file must end in .json")
+            try:
+                value = parse_json(text)
+            except JSON_FAULTS as error:
+                place = f" (character {error.colno})" if isinstance(error, json.JSONDecodeError) else ""
+                raise UserError(f"{name}:{number}: broken JSON: {json_fault(error)}{place}") from error
+            yield _object_row(f"{name}:{number}", value)
+
+
+def json_array(file: IO[str], name: str, _columns: Columns) -> Iterator[Row]:
+    """An array of objects, or objects one after another, with about one chunk of it in memory."""
+    decoder = json.JSONDecoder()
+    text, at, line = "", 0, 1
+    started = in_array = False
+    while True:
+        gap = _BETWEEN_VALUES.match(text, at)
+        assert gap
+        line, at = line + gap.group().count("\n"), gap.end()
+        if text.startswith("]" if in_array else "[", at) and (in_array or not started):
+            started, in_array, at = True, not in_array, at + 1
+            continue
+        try:
+            value, end = decoder.raw_decode(text, at)
+            check_depth(value)
+        except json.JSONDecodeError as error:
+            cut_short = error.msg.startswith("Unterminated") or len(text) - error.pos < 16
+            if cut_short and (more := file.read(max(_CHUNK_CHARACTERS, len(text) - at))):
+                text, at = text[at:] + more, 0
+                continue
+            if at == len(text):
+                require(not in_array, f"{name}:{line}: broken JSON: the file ends before the closing ]")
+                return
+            line += text.count("\n", at, error.pos)
+            raise UserError(f"{name}:{line}: broken JSON: {error.msg}") from error
+        except JSON_FAULTS as error:
+            raise UserError(f"{name}:{line}: broken JSON: {json_fault(error)}") from error
+        yield _object_row(f"{name}:{line}", value)
+        started, line, at = True, line + text.count("\n", at, end), end
