@@ -23,6 +23,7 @@ from harness.engine.model import wiring
 from harness.engine.model.loading import ModelSource
 from harness.engine.model.probe import HeadCall, Probe
 from harness.engine.model.rotary import LengthDependentRotary
+from harness.engine.model.taps import tapping
 from harness.engine.passes import AfterLayer, ModelCall, Pass, PassCall, PassHooks, Stage
 
 Owner = TypeVar("Owner")
@@ -126,7 +127,10 @@ class Engine:
             runtime.before_pass(current)
         call = PassCall(current, self.attention_layers, self.attention, wanted, after_layer, keeps_queries)
         is_plain_decoding = stage == "decode" and wanted is None and after_layer is None and not keeps_queries
-        if is_plain_decoding and self._compiled and self._compiled.covers(len(tokens)):
+        if tapped := {layer for runtime in self.runtimes for layer in runtime.layer_inputs}:
+            with tapping(self.model, tapped, current.layer_inputs):
+                current.logits = self._forward(packed[:1], self._marked(packed[1:], current, positions), call)
+        elif is_plain_decoding and self._compiled and self._compiled.covers(len(tokens)):
             current.logits, current.hidden = self._compiled(packed, call)
         else:
             current.logits = self._forward(packed[:1], self._marked(packed[1:], current, positions), call)

@@ -30,6 +30,7 @@ class Pass:
     queries: dict[int, torch.Tensor] = field(
         default_factory=dict
     )  # if asked for: [heads, packed tokens, size] by layer
+    layer_inputs: dict[int, torch.Tensor] = field(default_factory=dict)  # if asked for: [packed tokens, hidden size]
     hidden: torch.Tensor = field(init=False)  # [packed tokens, hidden size], after the final norm
     logits: torch.Tensor = field(init=False)  # [lines, vocabulary]: for each feed's last token, or for all its tokens
     _shared: dict[Hashable, Any] = field(default_factory=dict)
@@ -42,6 +43,10 @@ class Pass:
 
 
 class PassHooks:
+    # `Pass.layer_inputs` then has the residual stream that enters these layers. The number of layers stands for
+    # what leaves the last.
+    layer_inputs: Sequence[int] = ()
+
     def before_pass(self, current: Pass) -> None:
         """Called before each forward pass of the engine's model, while the store does not yet hold its tokens."""
 
