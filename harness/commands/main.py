@@ -13,7 +13,7 @@ _COMMANDS = {
     "status": "harness.commands.status:status",
     "parse": "harness.commands.parse:parse",
     "table": "harness.commands.table:table",
-    "plot": "harness.commands.report:plot",
+    "plot": "harness.commands.plot:plot",
     "report": "harness.commands.report:report",
     "tune": "harness.commands.tune:tune",
     "score": "harness.commands.score:score",

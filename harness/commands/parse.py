@@ -102,6 +102,12 @@ def runs_behind(arguments: argparse.Namespace) -> list[Run]:
     return merged(open_runs(path for path in source_paths(arguments.sources) if path.is_dir()))
 
 
+def beside(sources: list[str], name: str) -> Path:
+    """Inside the first folder; for a table, beside it and under its name."""
+    first = source_paths(sources)[0]
+    return first / name if first.is_dir() else first.with_name(f"{first.stem}-{name}")
+
+
 def table_format(arguments: argparse.Namespace, formats: list[str]) -> str:
     kind: str = arguments.format or (arguments.output and arguments.output.suffix[1:].lower()) or "csv"
     require_choice("table format", kind, formats)

@@ -3,7 +3,6 @@
 import argparse
 import sys
 import time
-from collections import Counter
 from dataclasses import replace
 from math import inf
 
@@ -16,6 +15,7 @@ from harness.plan.devices import runs_here
 from harness.plan.planner import make_plan
 from harness.results.columns import FLAGS, POINT_MEASURES, SPEEDUPS, STORED_BYTES, TEXT
 from harness.results.display import higher_is_better, with_interval
+from harness.results.limits import commonest
 from harness.results.markup import one_line
 from harness.results.measures import Row
 from harness.results.payback import payback
@@ -62,8 +62,9 @@ def tune(argv: list[str]) -> int:
     if finalists and finalists[-1].objection is None:
         print(shell_command(candidates.plan.record(candidates.planned[finalists[-1].setting]).command))
         return 0
-    reasons = Counter(goal.objection(*measured) for measured in tried.values())
-    print(one_line(_nothing_qualified(reasons, len(names) - len(tried), goal)))
+    reasons, untried = commonest(goal.objection(*measured) for measured in tried.values()), len(names) - len(tried)
+    more = f"The same command goes on to the {untried} that are untried." if untried else ""
+    print(one_line(" ".join(filter(None, [f"Nothing qualified within {goal.limits}.", reasons, more]))))
     return _NOTHING_QUALIFIED
 
 
@@ -137,16 +138,6 @@ def _verdict(finalist: Finalist, name: str, goal: Goal) -> list[str]:
         f"  in the search, which flatters it, on {searched['n']}: {_numbers(searched, goal)}",
         *(f"  {remark}" for remark in remarks if remark),
     ]
-
-
-def _nothing_qualified(reasons: Counter[str | None], untried: int, goal: Goal) -> str:
-    kinds: Counter[str] = Counter()
-    for reason, count in reasons.items():
-        if reason:
-            kinds[reason.partition(": ")[0] if reason.startswith("it has") else reason] += count
-    why = "".join(f" For {count}, {reason}." for reason, count in kinds.most_common(2))
-    more = f" The same command goes on to the {untried} that are untried." if untried else ""
-    return f"Nothing qualified within {goal.limits}.{why}{more}"
 
 
 def _say(text: str) -> None:

@@ -1,14 +1,18 @@
 """Tables to figures and a page. `plot` and `frontier` take the DataFrame of `harness.load`."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from matplotlib.figure import Figure
 
 from harness.core.errors import require
-from harness.report.chart import draw, specify
+from harness.report.chart import specify
+from harness.report.drawing import draw
 from harness.report.pareto import draw_frontier
+from harness.report.sheet import Appearance, Sheet, inches
 from harness.report.view import View
+from harness.results.renaming import Renaming
 from harness.results.table import Table
 
 if TYPE_CHECKING:
@@ -25,16 +29,44 @@ def plot(
     hue: str | Sequence[str] = (),
     facet: str | Sequence[str] = (),
     log: str | None = None,
+    width: str | float | None = None,
+    title: str | bool = True,
+    footnote: bool = True,
+    rename: Mapping[str, str] | None = None,
 ) -> Figure:
-    """A panel for each `y` against `x`; without `x`, a list of the points. `log` is "x", "y", "xy" or ""."""
-    view = View(Table.from_frame(results))
+    """A panel for each `y` against `x`; without `x`, a list of the points.
+
+    `hue` names the columns that split series, and `facet` those that split panels. `log` is "x", "y", "xy" or "".
+    `width` is "column", "page" or inches. `title` is a text, or False for none. `rename` maps a method, a value, a
+    series or a column to the name that the figure gives it.
+    """
     y, hue, facet = ([names] if isinstance(names, str) else list(names) for names in (y, hue, facet))
-    return draw(view, specify(view, view.subjects, x, y, hue, facet, log))
+    view = View(Table.from_frame(results), [x or "", *y, *hue, *facet])
+    appearance = Appearance(inches(width), title, footnote, Renaming((rename or {}).items()))
+    return _checked(draw(view, specify(view, view.subjects, x, y, hue, facet, log), appearance))
 
 
-def frontier(results: "pd.DataFrame") -> Figure:
-    """Quality against bytes and against latency for one workload, with the settings that no other beats joined."""
+def frontier(
+    results: "pd.DataFrame",
+    *,
+    width: str | float | None = None,
+    title: str | bool = True,
+    footnote: bool = True,
+    rename: Mapping[str, str] | None = None,
+) -> Figure:
+    """Quality against bytes and against latency for one workload, with the settings that no other beats joined.
+
+    The other arguments are those of `plot`.
+    """
     view = View(Table.from_frame(results))
     workloads = view.workloads()
     require(len(workloads) == 1, f"a frontier compares one workload, and these rows hold {len(workloads)}: filter them")
-    return draw_frontier(view, workloads[0])
+    appearance = Appearance(inches(width), title, footnote, Renaming((rename or {}).items()))
+    return _checked(draw_frontier(view, workloads[0], appearance))
+
+
+def _checked(figure: Sheet) -> Sheet:
+    figure.appearance.rename.require_all_used()
+    for omission in [] if figure.appearance.footnote else figure.omissions:
+        warnings.warn(omission, stacklevel=3)
+    return figure

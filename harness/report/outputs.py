@@ -1,50 +1,91 @@
 """Outputs that differ from the baseline's, to read side by side."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from os.path import commonprefix
+from typing import NamedTuple
 
+from harness.results.measures import Row
 from harness.results.pairing import match
-from harness.results.runs import Pair
-from harness.results.samples import record_key
+from harness.results.runs import Pair, Run, pairs
+from harness.results.samples import Record, record_key
 
+_MOST_POINTS = 50
 _SHOWN_FOR_A_POINT = 3
-_MOST_CHARACTERS = 1500
+_MOST_ANSWERS = 5
+_MOST_CHARACTERS = 1500  # on either side of the first difference
+# Chinese and Japanese have no spaces, so each of their characters counts as a word.
+_WORDS = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+|\s+|.", re.DOTALL)
+
+
+class Piece(NamedTuple):
+    text: str
+    differs: bool
 
 
 @dataclass(frozen=True)
 class Difference:
     sample_id: str
     token: int | None
-    common: str
-    baseline_rest: str
-    rest: str
+    answers: list[str]
+    baseline_pieces: list[Piece]
+    pieces: list[Piece]
     baseline_score: float | None
     score: float | None
 
-    @property
-    def loss(self) -> float:
-        return (self.baseline_score or 0) - (self.score or 0)
+
+def worst_outputs(
+    differing: list[Row], runs: list[Run], baselines: list[Run]
+) -> Iterator[tuple[Row, list[Difference]]]:
+    """The points that lost most come first. One that promised equal tokens is never left out for their sake."""
+
+    def harm(row: Row) -> tuple[float, ...]:
+        return row.get("score_change") or 0, -(row.get("kl") or 0), row["match_rate"]
+
+    run_of = {(run.point.point, run.hardware): run for run in runs}
+    chosen = sorted(sorted(differing, key=harm), key=lambda row: not row.get("lossless"))[:_MOST_POINTS]
+    for row in sorted(chosen, key=harm):
+        if run := run_of.get((row["point"], row.get("hardware"))):
+            yield row, _differences(next(pairs([run], baselines)))
 
 
-def differences(pair: Pair) -> list[Difference]:
-    """The samples that lost most score, each once."""
-    if pair.baseline_samples is None:
+def marked_words(one: str, other: str) -> tuple[list[Piece], list[Piece]]:
+    """Each text in pieces, with the words that the other lacks marked. Long texts are cut around their first change."""
+    shared = len(commonprefix([one, other]))  # noqa: RUF071
+    start, end = max(shared - _MOST_CHARACTERS, 0), shared + _MOST_CHARACTERS
+    words = [_WORDS.findall("…" * (start > 0) + text[start:end] + "…" * (len(text) > end)) for text in (one, other)]
+    sides: tuple[list[Piece], list[Piece]] = ([], [])
+    # A space alone is no likeness: it would break a changed passage into its words.
+    matcher = SequenceMatcher(str.isspace, *words, autojunk=False)
+    for change, *ends in matcher.get_opcodes():
+        for side, own, (first, last) in zip(sides, words, (ends[:2], ends[2:]), strict=True):
+            if last > first:
+                side.append(Piece("".join(own[first:last]), change != "equal"))
+    return sides
+
+
+def _differences(pair: Pair) -> list[Difference]:
+    """The samples that lost most score, or else diverged most, each once."""
+    baseline = pair.baseline_samples
+    if baseline is None:
         return []
-    theirs = {record_key(record): record for record in pair.baseline_samples.records}
-    found: dict[str, Difference] = {}
-    for record in pair.records:
-        equal, token = match(record, pair.baseline_samples)
-        if equal is False and record["sample_id"] not in found:
-            other = theirs[record_key(record)]
-            texts = [other.get("output_text") or "", record.get("output_text") or ""]
-            common = commonprefix(texts)  # noqa: RUF071
-            before = common if len(common) <= _MOST_CHARACTERS else f"…{common[-_MOST_CHARACTERS:]}"
-            baseline_rest, rest = (_shortened(text[len(common) :]) for text in texts)
-            found[record["sample_id"]] = Difference(
-                record["sample_id"], token, before, baseline_rest, rest, other.get("score"), record.get("score")
-            )
-    return sorted(found.values(), key=lambda difference: -difference.loss)[:_SHOWN_FOR_A_POINT]
+    theirs = {record_key(record): record for record in baseline.records}
+
+    def harm(record: Record) -> tuple[float, float]:
+        change = (record.get("score") or 0) - (theirs[record_key(record)].get("score") or 0)
+        return change, -(record.get("figures", {}).get("kl") or 0)
+
+    worst: dict[str, Record] = {}
+    for record in sorted((record for record in pair.records if match(record, baseline)[0] is False), key=harm):
+        worst.setdefault(record["sample_id"], record)
+    shown = list(worst.values())[:_SHOWN_FOR_A_POINT]
+    return [_difference(record, theirs[record_key(record)], match(record, baseline)[1]) for record in shown]
 
 
-def _shortened(text: str) -> str:
-    return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}…"
+def _difference(record: Record, other: Record, token: int | None) -> Difference:
+    answers = [str(answer) for answer in (record.get("reference") or {}).get("answers", ())][:_MOST_ANSWERS]
+    answers = [answer[:_MOST_CHARACTERS] + "…" * (len(answer) > _MOST_CHARACTERS) for answer in answers]
+    sides = marked_words(other.get("output_text") or "", record.get("output_text") or "")
+    return Difference(record["sample_id"], token, answers, *sides, other.get("score"), record.get("score"))

@@ -7,69 +7,69 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from harness.report import automatic
-from harness.report.findings import findings
-from harness.report.outputs import differences
-from harness.report.style import render
+from harness.report.findings import findings, left_out
+from harness.report.outputs import worst_outputs
+from harness.report.pictures import Image, pictures
+from harness.report.points_table import PointsTable
 from harness.report.view import View
-from harness.results.columns import caption
-from harness.results.display import cell, headline_columns, label, swept, with_labels
-from harness.results.measures import Row
-from harness.results.runs import Run, pairs
+from harness.results.display import LABEL, grouped_warnings
+from harness.results.limits import Limits
+from harness.results.runs import Run
 
-_HERE = Path(__file__).resolve().parent
-_MOST_POINTS_WITH_OUTPUTS = 50
+_ASSETS = Path(__file__).resolve().parent / "assets"
+_SCRIPTS = ("filter.js", "table.js", "figures.js", "page.js")
 
 
-def page(view: View, runs: list[Run], baselines: list[Run], max_loss: float) -> str:
+def page(view: View, runs: list[Run], baselines: list[Run], limits: Limits) -> str:
     """`runs` are the folders behind the rows; a table alone has no outputs, tracebacks or versions."""
-    names = swept(view.rows, view.table.settings)
-    labels = {row["point"]: label(row, names) for row in view.rows}
+    workloads = [(workload, findings(workload, limits), left_out(workload, limits)) for workload in view.workloads()]
+    drawn = list(pictures(view))
+    cited = [name for _, found, _ in workloads for finding in found for name in finding.columns]
+    cited += [name for picture in drawn for marker in picture.images[0].markers for name in marker.columns]
+    table = PointsTable(view, cited)
+    labels = {row["point"]: row[LABEL] for row in table.rows}
     runs = [run for run in runs if run.point.point in labels]
-    tracebacks = {run.point.point: run.outcome.traceback for run in runs if run.outcome}
     differing = [row for row in view.rows if row.get("match_rate") is not None and row["match_rate"] < 1]
-    differing.sort(key=lambda row: not row.get("lossless"))
-    script = (_HERE / "page.js").read_text(encoding="utf-8")
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    return environment.from_string((_HERE / "page.html").read_text(encoding="utf-8")).render(
+    script = "\n".join((_ASSETS / name).read_text(encoding="utf-8") for name in _SCRIPTS)
+
+    def markers(image: Image) -> list[tuple[float, float, int, list[int]]]:
+        return [
+            (left, top, table.place(row), list(map(table.columns.index, columns)))
+            for left, top, row, columns in image.markers
+        ]
+
+    environment = Environment(
+        loader=FileSystemLoader(_ASSETS),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("page.html").render(
         title=(view.rows and view.title(view.rows)) or "Results",
         rows=view.rows,
         labels=labels,
-        max_loss=max_loss,
-        workloads=[(workload.title, findings(workload, max_loss)) for workload in view.workloads()],
+        limits=limits,
+        workloads=workloads,
         unfinished=[row for row in view.rows if row["status"] != "ok"],
         warned=[row for row in view.rows if row.get("warnings")],
-        tracebacks=tracebacks,
-        figures=[(name, b64encode(render(figure, "svg")).decode()) for name, figure in automatic.figures(view)],
+        warnings=grouped_warnings(view.rows),
+        tracebacks={run.point.point: run.outcome.traceback for run in runs if run.outcome},
+        pictures=drawn,
+        markers=markers,
         left_out=automatic.left_out(view),
-        table=_table(view),
+        table=table,
         differing=len(differing),
-        outputs=list(_outputs(differing[:_MOST_POINTS_WITH_OUTPUTS], runs, baselines)),
+        outputs=list(worst_outputs(differing, runs, baselines)),
         has_folders=bool(runs),
         environments=_environments(view, runs),
-        style=(_HERE / "page.css").read_text(encoding="utf-8"),
+        style=(_ASSETS / "page.css").read_text(encoding="utf-8"),
         script=script,
         script_hash=b64encode(sha256(script.encode()).digest()).decode(),
     )
-
-
-def _table(view: View) -> dict[str, Any]:
-    table = with_labels(view.table)
-    names, settings = headline_columns(table), table.settings
-    return {
-        "columns": [(name, name if name in settings else caption(name).removesuffix(" (bytes)")) for name in names],
-        "texts": set(filter(table.holds_text, names)),
-        "rows": [(row, [(name, cell(row, name, name in settings)) for name in names]) for row in table.rows()],
-    }
-
-
-def _outputs(rows: list[Row], runs: list[Run], baselines: list[Run]) -> Iterator[tuple[Row, Any]]:
-    run_of = {(run.point.point, run.hardware): run for run in runs}
-    for row in rows:
-        if run := run_of.get((row["point"], row.get("hardware"))):
-            yield row, differences(next(pairs([run], baselines)))
 
 
 def _environments(view: View, runs: list[Run]) -> dict[str, dict[str, list[str]]]:

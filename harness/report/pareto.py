@@ -2,26 +2,24 @@
 
 from dataclasses import dataclass
 from functools import partial
-from math import dist, inf
+from math import ceil, dist, inf
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from harness.core.errors import require
 from harness.report import style
-from harness.report.panel import BASELINE_STYLE
-from harness.report.view import STORED_BYTES, View, Workload, grouped, size, varies
-from harness.results.columns import BASELINE_METHOD
-from harness.results.display import label
+from harness.report.looks import BASELINE_COLOUR, BASELINE_LOOK, Look, marked, method_look
+from harness.report.sheet import Appearance, Entry, Marks, Sheet, new_sheet
+from harness.report.view import View, Workload, grouped, varies, with_exact_kl
+from harness.results.columns import BASELINE_METHOD, STORED_BYTES
+from harness.results.display import higher_is_better, label
 from harness.results.measures import Row
 
-_SIZE = "size_bytes"
-_HIGHER_IS_BETTER = ("score", "match_rate", "speedup")
 _MOST_NUMBERED = 24
 _NEAR = 0.025  # as a share of the panel
-_FRONTIER_STYLE: style.Look = {"color": "#B8B8B8", "linewidth": 2.5, "zorder": 1}
-_STAR: style.Look = {"color": style.BASELINE_COLOUR, "marker": "*", "markersize": 11}
+_FRONTIER_LOOK: Look = {"color": "#B8B8B8", "linewidth": 2.5, "zorder": 1}
+_STAR: Look = {"color": BASELINE_COLOUR, "marker": "*", "markersize": 11}
 
 
 @dataclass(frozen=True)
@@ -35,6 +33,8 @@ class Tradeoff:
     def frontier(self, rows: list[Row]) -> list[Row]:
         """The rows that no other equals or beats on both counts, from the best x on."""
         best, kept = inf, []
+        # A score that says nothing cannot put a setting on the frontier.
+        rows = [row for row in rows if self.y != "score" or not _is_void(row)]
         for row in sorted(self.rows(rows), key=lambda row: (_cost(row, self.x), _cost(row, self.y))):
             if _cost(row, self.y) < best:
                 best = _cost(row, self.y)
@@ -43,15 +43,18 @@ class Tradeoff:
 
 
 def tradeoffs(workload: Workload) -> list[Tradeoff]:
-    """Quality is the score or, failing that, the agreement with the baseline. Where it never moves, speed stands in."""
-    rows = _sized(workload)
+    """Quality is the score or, failing that, the nearness to the baseline. Where it never moves, speed stands in."""
+    rows = list(map(with_exact_kl, workload.rows))
 
     def moves(name: str, share: float = 0.02) -> bool:
         return varies((row.get(name) for row in rows), share)
 
     latency = "speedup" if moves("speedup", 0) else "latency_ms"
-    sizes = [name for name, share in ((_SIZE, 0.02), ("peak_memory_bytes", 0.2)) if moves(name, share)]
-    quality = "score" if any(row.get("score") is not None for row in rows) else "match_rate"
+    stores = any(row.get(STORED_BYTES) not in (None, row.get("kv_bytes")) for row in rows)
+    sizes = [name for name in ("kv_bytes", *[STORED_BYTES] * stores) if moves(name)]
+    sizes += ["peak_memory_bytes"] * moves("peak_memory_bytes", 0.2)
+    scored = [row for row in rows if row.get("score") is not None and not _is_void(row)]
+    quality = "score" if len(scored) > 1 else "kl" if moves("kl", 0) else "match_rate"
     at_stake = moves(quality, 0) or not all(row.get("lossless") for row in rows)
     found = [Tradeoff(x, quality) for x in (*sizes, latency)] if at_stake else [Tradeoff(x, latency) for x in sizes]
     return [tradeoff for tradeoff in found if len(tradeoff.rows(rows)) > 1]
@@ -59,54 +62,58 @@ def tradeoffs(workload: Workload) -> list[Tradeoff]:
 
 def is_contested(workload: Workload) -> bool:
     """Whether two settings or more trade one thing for another, so that a frontier says more than a list."""
-    rows, stakes = _sized(workload), {name for found in tradeoffs(workload) for name in (found.x, found.y)}
+    rows = list(map(with_exact_kl, workload.rows))
+    stakes = {name for found in tradeoffs(workload) for name in (found.x, found.y)}
     return len(rows) > 2 and any(varies(row.get(name) for row in rows) for name in stakes - {"speedup", "latency_ms"})
 
 
-def draw_frontier(view: View, workload: Workload) -> Figure:
-    rows, found = _sized(workload), tradeoffs(workload)
+def draw_frontier(view: View, workload: Workload, appearance: Appearance) -> Sheet:
+    rows, found = list(map(with_exact_kl, workload.rows)), tradeoffs(workload)
     require(found, "a frontier needs two finished points that differ in size or quality")
     leading = {id(row) for tradeoff in found for row in tradeoff.frontier(rows)}
     subjects = [row for row in rows if row["method"] != BASELINE_METHOD and any(t.rows([row]) for t in found)]
     numbered = subjects if len(subjects) <= _MOST_NUMBERED else [row for row in subjects if id(row) in leading]
     numbers = {id(row): number for number, row in enumerate(numbered[:_MOST_NUMBERED], 1)}
-    methods = sorted({row["method"] for row in subjects})
-    looks = {id(row): style.series_style(methods.index(row["method"]), row["timing"], joined=False) for row in subjects}
     legend = [
-        style.Entry(f"{numbers[id(row)]}  {style.marked(label(row, workload.knobs), row)}", looks[id(row)])
+        Entry(f"{numbers[id(row)]}  {marked(label(row, workload.knobs), row)}", method_look(row, joined=False))
         for row in numbered[:_MOST_NUMBERED]
     ]
     for first, *_ in grouped((row for row in subjects if id(row) not in numbers), ["method", "timing"]):
-        legend.append(style.Entry(style.marked(f"other {first['method']}", first), looks[id(first)]))
-    legend += [style.Entry("baseline", BASELINE_STYLE | _STAR)] if workload.baseline else []
-    legend.append(style.Entry("Pareto frontier", _FRONTIER_STYLE))
-    panel = (4.6, 3.7) if len(found) > 1 else (6.4, 4)
-    figure, panels = style.sheet((1, len(found)), panel, workload.title, legend, style.footnote(view, rows))
-    size_column = STORED_BYTES if any(row.get(STORED_BYTES) for row in rows) else "kv_bytes"
-    for axes, tradeoff in zip(panels, found, strict=True):
+        legend.append(Entry(marked(f"other {first['method']}", first), method_look(first, joined=False)))
+    legend += [Entry("baseline", BASELINE_LOOK | _STAR)] if workload.baseline else []
+    legend.append(Entry("Pareto frontier", _FRONTIER_LOOK))
+    omissions = style.omissions(rows, [name for tradeoff in found for name in (tradeoff.x, tradeoff.y)], workload.knobs)
+    across = appearance.across(2 if len(found) == 4 else len(found))
+    shape, panel = (ceil(len(found) / across), across), (4.2, 3.5) if len(found) > 1 else (6.4, 4)
+    figure, panels = new_sheet(appearance, shape, panel, workload.title, legend, style.footnote(view, rows, *omissions))
+    figure.omissions += omissions
+    for axes in panels[len(found) :]:
+        axes.remove()
+    for axes, tradeoff in zip(panels, found, strict=False):
         x, y, shown = tradeoff.x, tradeoff.y, tradeoff.rows(rows)
         for part in grouped(tradeoff.rows(subjects), ["method", "timing"]):
-            style.draw_points(axes, part, x, y, looks[id(part[0])])
+            style.draw_points(axes, part, x, y, method_look(part[0], joined=False))
         if workload.baseline and tradeoff.rows(rows[:1]):
-            axes.axhline(rows[0][y], **BASELINE_STYLE)
-            axes.plot(rows[0][x], rows[0][y], **_STAR, zorder=4)
+            axes.axhline(rows[0][y], **BASELINE_LOOK)
+            (star,) = axes.plot(rows[0][x], rows[0][y], **_STAR, zorder=4)
+            figure.marks.append(Marks(star, rows[:1], [x, y]))
         edge = tradeoff.frontier(rows)
         worst = max(shown, key=lambda row: _cost(row, x))
         steps = [(row[x], row[y]) for row in edge] + [(worst[x], row[y]) for row in edge[-1:]]
-        axes.plot(*zip(*steps, strict=True), drawstyle="steps-post", **_FRONTIER_STYLE)
-        style.number_axis(axes.xaxis, size_column if x == _SIZE else x, [row[x] for row in shown])
+        axes.plot(*zip(*steps, strict=True), drawstyle="steps-post", **_FRONTIER_LOOK)
+        style.number_axis(axes.xaxis, x, [row[x] for row in shown])
         style.number_axis(axes.yaxis, y, [row[y] for row in shown])
         _zoom(axes, [row[y] for row in shown])
         _number(axes, [(row[x], row[y], numbers[id(row)]) for row in shown if id(row) in numbers])
-    return figure
+    return figure.finished()
 
 
-def _sized(workload: Workload) -> list[Row]:
-    return [row | {_SIZE: size(row)} for row in workload.rows]
+def _is_void(row: Row) -> bool:
+    return bool(row.get("score_caveat"))
 
 
 def _cost(row: Row, name: str) -> float:
-    return float(-row[name] if name in _HIGHER_IS_BETTER else row[name])
+    return float(-row[name] if higher_is_better(name) else row[name])
 
 
 def _zoom(axes: Axes, values: list[float]) -> None:

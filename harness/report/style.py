@@ -1,71 +1,24 @@
-"""The look that all figures share: panels, axes with units, markers, the legend and the footnote."""
+"""What all panels share: points with their intervals, axes with units, and the words of the footnote."""
 
-import io
-import textwrap
-from dataclasses import dataclass
-from math import ceil
-from typing import Any
+from collections import Counter
 
-import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.transforms import ScaledTranslation
 
+from harness.report.looks import Look
+from harness.report.sheet import FONT, Marks, literal, sheet_of, wrapped
 from harness.report.view import View
+from harness.results.against import against_note
 from harness.results.columns import bounds, caption
-from harness.results.display import byte_power, byte_unit
+from harness.results.display import byte_power, byte_unit, label, warnings_of
 from harness.results.measures import Row
 
-Look = dict[str, Any]  # the properties of a matplotlib line
-
-FORMATS = ("png", "pdf", "svg")
-BASELINE_COLOUR = "#444444"
-# The first six are Okabe and Ito's, which colour-blind readers can tell apart.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#5D3A9B", "#8C564B", "#999933")
-_MARKERS = "osD^vP<X>h"
-_LINES = {"emulated": "-.", "modelled": ":"}
-_FONT = 9
-_LINE_INCHES, _CHARACTER_INCHES = 0.19, 0.064
+PLACE = ""  # the made-up column that holds a row's position along an axis of names
 _WIDE_RANGE = 30  # past this ratio of largest to smallest, a linear axis hides the small values
-
-
-class Sheet(Figure):
-    def _repr_png_(self) -> bytes:
-        """Lets a notebook show the figure without pyplot."""
-        return render(self, "png", dpi=100)
-
-
-def render(figure: Figure, kind: str, dpi: int = 150) -> bytes:
-    """Without dates or random ids, so that the same results give the same file."""
-    undated: dict[str, Any] = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
-    content = io.BytesIO()
-    with matplotlib.rc_context({"pdf.fonttype": 42, "svg.hashsalt": "harness"}):
-        figure.savefig(content, format=kind, dpi=dpi, metadata=undated.get(kind), facecolor="white")
-    return content.getvalue()
-
-
-def literal(text: str) -> str:
-    """Keeps matplotlib from reading text as mathematics."""
-    return text.replace("$", r"\$")
-
-
-def series_style(index: int, timing: str | None, joined: bool = True) -> Look:
-    """Emulated and modelled figures have hollow markers and broken lines."""
-    colour = _COLOURS[index % len(_COLOURS)]
-    return {
-        "color": colour,
-        "marker": _MARKERS[index % len(_MARKERS)],
-        "markersize": 5.5,
-        "markerfacecolor": "white" if timing in _LINES else colour,
-        "linestyle": _LINES.get(timing or "", "-") if joined else "none",
-        "linewidth": 1.4,
-    }
-
-
-def marked(text: str, row: Row) -> str:
-    return f"{text} ({row['timing']})" if row["timing"] in _LINES else text
+_MOST_WARNINGS, _MOST_NAMED = 3, 6
+_NARROW_LABEL = 28  # characters on one line of an axis's title, where the figure's width is set
 
 
 def errors(rows: list[Row], name: str) -> list[list[float]]:
@@ -73,81 +26,61 @@ def errors(rows: list[Row], name: str) -> list[list[float]]:
     return [[0 if row.get(bound) is None else abs(row[bound] - row[name]) for row in rows] for bound in bounds(name)]
 
 
-def draw_points(axes: Axes, rows: list[Row], x: str, y: str, look: Look) -> None:
+def draw_points(axes: Axes, rows: list[Row], x: str, y: str, look: Look, shift: float = 0) -> None:
+    """`shift` moves them sideways on the paper by this many points, so that their bars clear another series's."""
     xs, ys = [row[x] for row in rows], [row[y] for row in rows]
-    for bars in axes.errorbar(xs, ys, errors(rows, y), errors(rows, x), elinewidth=0.8, **look).lines[2]:
+    drawn = axes.errorbar(xs, ys, errors(rows, y), errors(rows, x), elinewidth=0.8, **look)
+    for bars in drawn.lines[2]:
         bars.set_alpha(0.5)
-
-
-@dataclass(frozen=True)
-class Entry:
-    text: str
-    style: Look
-
-
-def sheet(
-    shape: tuple[int, int], panel: tuple[float, float], title: str, legend: list[Entry], note: str, margin: float = 0
-) -> tuple[Figure, list[Axes]]:
-    """Rows by columns of panels of this size in inches, with the legend and the note below them."""
-    longest = max((len(entry.text) for entry in legend), default=0) * _CHARACTER_INCHES + 0.8
-    width = max(shape[1] * panel[0] + margin, longest, 5.6)
-    legend_columns = max(1, min(int(width // longest), len(legend)))
-    notes = textwrap.wrap(note, int(width / _CHARACTER_INCHES))
-    titles = textwrap.wrap(title, int(width / _CHARACTER_INCHES * 0.7))
-    note_height = len(notes) * 0.15 + 0.08
-    below = note_height + ceil(len(legend) / legend_columns) * _LINE_INCHES + 0.1
-    height = shape[0] * panel[1] + below + 0.25 * len(titles)
-    figure = Sheet(figsize=(width, height))
-    figure.set_layout_engine("constrained", rect=(0, below / height, 1, 1 - below / height))
-    figure.suptitle(literal("\n".join(titles)), fontsize=_FONT + 2, fontweight="bold")
-    figure.text(0.5, 0.05 / height, literal("\n".join(notes)), ha="center", va="bottom", fontsize=7.5, color="#555555")
-    if legend:
-        figure.legend(
-            [Line2D([], [], **entry.style) for entry in legend],
-            [literal(entry.text) for entry in legend],
-            loc="lower center",
-            bbox_to_anchor=(0.5, note_height / height),
-            ncols=legend_columns,
-            frameon=False,
-            fontsize=_FONT - 0.5,
-            borderaxespad=0,
-            handlelength=2.6,
-        )
-    panels = list(figure.subplots(*shape, squeeze=False).flat)
-    for axes in panels:
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.tick_params(labelsize=_FONT - 0.5)
-        axes.grid(color="#E6E6E6", linewidth=0.7)
-        axes.set_axisbelow(True)
-    return figure, panels
+    for artist in drawn.get_children() if shift else ():
+        artist.set_transform(axes.transData + ScaledTranslation(shift / 72, 0, sheet_of(axes).dpi_scale_trans))
+    sheet_of(axes).marks.append(Marks(drawn.lines[0], rows, [name for name in (x, y) if name != PLACE]))
 
 
 def number_axis(axis: Axis, name: str, values: list[float], log: bool | None = None) -> None:
     """Titles and scales an axis that has been drawn on."""
     letter = "x" if axis is axis.axes.xaxis else "y"
     least, most = min(values, default=0), max(values, default=0)
-    wide = most > _WIDE_RANGE * least and not name.endswith(("_rate", "score"))
+    wide = most > _WIDE_RANGE * least and not name.endswith(("_rate", "score", "_change"))
     log = least > 0 and (wide if log is None else log)
     if log:
         axis.axes.set(**{f"{letter}scale": "log"})
         axis.set_major_locator(LogLocator(subs=(1, 2, 5) if most < 200 * least else (1,)))
         axis.set_minor_formatter(NullFormatter())
     low, high = axis.get_view_interval()
-    if least > 0 and not name.startswith("score"):
+    if least > 0 and not name.startswith("score") and not name.endswith("_change"):
         # An interval over two or three samples can be so long that it would flatten everything else.
         low, high = max(low, least / 3), min(high, 2 * most)
-    if not log and least > 0 and name.endswith(("_ms", "_bytes", "_per_s")):
+    if not log and least > 0 and name.endswith(("_ms", "_bytes", "_per_s", "_p50", "_p95", "_p99")):
         low, high = 0, high * 1.04
     if not log and name.endswith("_rate") and (letter == "y" or name == "match_rate") and 0 <= least <= most <= 1:
         low, high = -0.03, 1.03
     axis.axes.set(**{f"{letter}lim": (low, high)})
-    power = byte_power(most) if name.endswith("_bytes") else 0
+    power = byte_power(max(most, -least)) if name.removesuffix("_change").endswith("_bytes") else 0
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{round(value / 1000**power, 12):,.7g}"))
-    axis.set_label_text(literal(caption(name).replace("(bytes)", f"({byte_unit(power)})")), fontsize=_FONT)
+    axis_title(axis, name, caption(name).replace("(bytes)", f"({byte_unit(power)})"))
 
 
-def panel_title(axes: Axes, text: str, width: int = 42) -> None:
-    axes.set_title(literal("\n".join(textwrap.wrap(text, width))), fontsize=_FONT)
+def axis_title(axis: Axis, name: str, usual: str) -> None:
+    appearance = sheet_of(axis.axes).appearance
+    room = _NARROW_LABEL if appearance.width else None
+    axis.set_label_text(literal(wrapped(appearance.rename.title(name, usual), room)), fontsize=FONT)
+
+
+def panel_title(axes: Axes, text: str, room: int = 42) -> None:
+    figure = sheet_of(axes)
+    axes.set_title(figure.shown(text, min(room, _NARROW_LABEL) if figure.appearance.width else room), fontsize=FONT)
+
+
+def omissions(rows: list[Row], columns: list[str], hue: list[str]) -> list[str]:
+    """For each column, the series that have points without it."""
+    notes = []
+    for name in dict.fromkeys(columns):
+        series = list(dict.fromkeys(label(row, hue) for row in rows if row.get(name) is None))
+        if series:
+            more = f" and {len(series) - _MOST_NAMED} more" * (len(series) > _MOST_NAMED)
+            notes.append(f"Not drawn for lack of {name}: {', '.join(series[:_MOST_NAMED])}{more}")
+    return notes
 
 
 def footnote(view: View, rows: list[Row], *more: str) -> str:
@@ -155,12 +88,25 @@ def footnote(view: View, rows: list[Row], *more: str) -> str:
     span = f"{counts[0]}–{counts[-1]}" if len(counts) > 1 else "".join(map(str, counts))
     machines = {row.get("hardware") for row in rows}
     unfinished = len({row["point"] for row in view.rows if row["status"] != "ok"})
-    warned = len({row["point"] for row in rows if row.get("warnings")})
+    interleaved = any(row.get("pairing") == "interleaved" for row in rows) and not view.against
     parts = [
         *more,
-        span and f"n = {span}; bars are 95% intervals",
+        span and f"n = {span}",
+        against_note(view.table) if view.against else "Bars are 95% intervals",
+        interleaved and "Speed-ups use baseline times taken beside each point, not the baseline's own run",
         len(machines) == 1 and machines.pop(),
         unfinished and f"Not shown: {unfinished} failed or incomplete",
-        warned and f"{warned} with warnings in the table",
+        *_warnings([*rows, *filter(None, map(view.baseline, rows))]),
     ]
     return " · ".join(part for part in parts if part)
+
+
+def _warnings(rows: list[Row]) -> list[str]:
+    """The commonest, after any broken promise of equal tokens and any reason why scores say nothing."""
+    points = {row["point"]: row for row in rows}.values()
+    counts = Counter(warning for row in points for warning in warnings_of(row))
+    caveats = "; ".join(row.get("score_caveat") or "" for row in points)
+    ranked = sorted(counts, key=lambda text: ("NOT LOSSLESS" not in text, text not in caveats, -counts[text]))
+    lines = [f"Warning on {counts[text]} point{'s' * (counts[text] > 1)}: {text}" for text in ranked[:_MOST_WARNINGS]]
+    more = len(ranked) - len(lines)
+    return lines + [f"{more} more warning{'s' * (more > 1)} in the table"] * (more > 0)

@@ -1,23 +1,18 @@
 """A table of points as the figures and findings see it: settings under test, each with its baseline."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from statistics import median
 from typing import Any
 
 from harness.core.errors import require
-from harness.results.columns import BASELINE_METHOD, bounds, is_workload
+from harness.results.budgets import on_one_budget
+from harness.results.columns import BASELINE_METHOD, STORED_BYTES, is_workload
 from harness.results.display import brief, swept
 from harness.results.measures import Row
 from harness.results.table import Table, rank
 
-STORED_BYTES = "stored_bytes"  # a method's figure for the KV as it stores or sends it
-_SPEEDUP_OF = {
-    "ttft_ms": ("ttft_speedup", 1),
-    "tpot_ms": ("tpot_speedup", 1),
-    "tokens_per_s": ("throughput_speedup", -1),
-}
+KV_SHARE = "kv_share"  # a measured budget, which methods that quantise have too
 
 
 @dataclass(frozen=True)
@@ -35,25 +30,30 @@ class Workload:
 
 
 class View:
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Table, asked: Collection[str] = ()) -> None:
+        """`asked` holds the columns that the user named."""
         require(not table.per_sample, "figures need a row for each point, and this table has one for each sample")
-        self.table = table
-        self.rows = list(table.rows())
+        table = _with_stored_bytes(on_one_budget(table, asked))
+        self.table = _with_kv_share(table) if KV_SHARE in asked else table
+        self.rows = list(self.table.rows())
         self.settings = [*table.by, *table.settings, "hardware"]
+        self.against: str | None = next(iter(table.distinct("against")), None)
         finished = [row for row in self.rows if row["status"] == "ok"]
         self._baselines = {self._workload_key(row): row for row in finished if row["method"] == BASELINE_METHOD}
-        led = defaultdict(list)
-        for row in finished:
-            if row["method"] != BASELINE_METHOD:
-                led[self._workload_key(row)].append(row)
-        for key in led.keys() & self._baselines.keys():
-            self._baselines[key] = self._baselines[key] | _times_beside(led[key])
+        self._rivals = {self._rival_key(row): row for row in finished if row.get("rival") == row["point"]}
+        led = {self._workload_key(row) for row in finished if row["method"] != BASELINE_METHOD}
         # A baseline is drawn as a line beside its points; one without any is a subject itself.
         self.subjects = [
             row for row in finished if row["method"] != BASELINE_METHOD or self._workload_key(row) not in led
         ]
+        if self.against:
+            others = (row for row in finished if row["rival"] != row["point"])
+            self.subjects = [row for row in others if row["rival"] or row["method"] != BASELINE_METHOD]
 
     def baseline(self, row: Row) -> Row | None:
+        """What the row is compared with: under `--against`, its rival."""
+        if self.against:
+            return self._rivals.get(self._rival_key(row))
         return None if row["method"] == BASELINE_METHOD else self._baselines.get(self._workload_key(row))
 
     def shares_baseline(self, setting: str) -> bool:
@@ -87,15 +87,29 @@ class View:
         workload = row.get("baseline") or (row["model"], row.get("dataset"))
         return workload, row.get("hardware"), *(row[name] for name in self.table.by)
 
+    def _rival_key(self, row: Row) -> tuple[Any, ...]:
+        return row["rival"], *(row[name] for name in self.table.by)
 
-def _times_beside(rows: list[Row]) -> Row:
-    """Where every point was timed beside the baseline, those times give its line, as they give the speed-ups."""
-    times: Row = {}
-    if all(row.get("pairing") == "interleaved" for row in rows):
-        for name, (speedup, power) in _SPEEDUP_OF.items():
-            if beside := [row[name] * row[speedup] ** power for row in rows if row.get(name) and row.get(speedup)]:
-                times |= {name: median(beside), **dict.fromkeys(bounds(name))}
-    return times
+
+def _with_stored_bytes(table: Table) -> Table:
+    """Where some method stores its KV in another form, the others store theirs as it is in memory."""
+    if not table.distinct(STORED_BYTES):
+        return table
+    both = zip(table.columns[STORED_BYTES], table.columns["kv_bytes"], strict=True)
+    return Table(table.columns | {STORED_BYTES: [whole if stored is None else stored for stored, whole in both]})
+
+
+def _with_kv_share(table: Table) -> Table:
+    rows = list(table.rows())
+    sizes = {(row["point"], *(row[name] for name in table.by)): row["kv_bytes"] for row in rows}
+    wholes = [sizes.get((row["baseline"], *(row[name] for name in table.by))) for row in rows]
+    shares = [row["kv_bytes"] and whole and row["kv_bytes"] / whole for row, whole in zip(rows, wholes, strict=True)]
+    return Table(table.columns | {KV_SHARE: shares})
+
+
+def with_exact_kl(row: Row) -> Row:
+    """A lossless point that gives the baseline's tokens does not diverge from it."""
+    return row | {"kl": 0.0} if row.get("kl") is None and row.get("lossless") and row.get("match_rate") == 1 else row
 
 
 def grouped(rows: Iterable[Row], names: Iterable[str]) -> list[list[Row]]:
@@ -112,10 +126,6 @@ def describe(row: Row, names: Iterable[str]) -> str:
     plain = ("model", "dataset", "dataset.task", "category", "hardware")
     shown = [(name, brief(row[name])) for name in names if row.get(name) is not None]
     return ", ".join(text if name in plain else f"{name}={text}" for name, text in shown)
-
-
-def size(row: Row) -> float | None:
-    return row.get(STORED_BYTES) or row.get("kv_bytes")
 
 
 def is_number(value: Any) -> bool:

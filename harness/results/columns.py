@@ -104,6 +104,10 @@ _CAPTIONS = {
     "kl": "KL from the baseline (nats)",
     "token_agreement_rate": "Best tokens equal to the baseline's",
     "kv_fraction": "Share of the KV cache kept",
+    "break_even_requests": "Requests until work done ahead pays",
+    "prepare_ms": "Work done ahead (ms)",
+    "n": "Samples",
+    "kv_share": "KV bytes over the baseline's",
     "kv_budget": "KV entries kept for each head",
 }
 _UNITS = {"_ms": "ms", "_bytes": "bytes", "_gbps": "Gbit/s", "_per_s": "1/s"}
@@ -118,6 +122,10 @@ def caption(column: str) -> str:
     """The column in words, with its unit."""
     if column in _CAPTIONS:
         return _CAPTIONS[column]
+    measure, _, kind = column.rpartition("_")
+    if measure and kind in ("change", *(f"p{percentile}" for percentile in PERCENTILES)):
+        words, bracket, unit = caption(measure).partition(" (")
+        return f"{words}, {kind}{bracket}{unit}"
     suffix = next((suffix for suffix in _UNITS if column.endswith(suffix)), "")
     words = column.removesuffix(suffix).replace("_", " ").replace(".", " ")
     words = " ".join(word.upper() if word in ("kv", "ttft", "tpot", "itl", "slo") else word for word in words.split())

@@ -95,8 +95,6 @@ def headline_columns(table: Table) -> list[str]:
 
 def heading(name: str) -> str:
     """A measure in words. A size carries its unit in each cell."""
-    if name.endswith("_change") and name != "score_change":
-        return f"{heading(name.removesuffix('_change'))}, change"
     return caption(name).removesuffix(" (bytes)")
 
 
@@ -189,15 +187,33 @@ def _three_digits(value: float) -> str:
     return f"{value:.{max(0, 2 - floor(log10(abs(value))))}f}"
 
 
+def warnings_of(row: Row) -> list[str]:
+    return row["warnings"].split("; ") if row.get("warnings") else []
+
+
+def grouped_warnings(rows: Iterable[Row]) -> dict[str, list[Row]]:
+    """Each warning with the rows that have it. A broken promise of equal tokens comes first."""
+    groups: dict[str, list[Row]] = {}
+    for row in rows:
+        for warning in warnings_of(row):
+            groups.setdefault(warning, []).append(row)
+    return dict(sorted(groups.items(), key=lambda group: "NOT LOSSLESS" not in group[0]))
+
+
 def remarks(table: Table) -> list[str]:
-    """One line for each point that did not finish or that has a warning."""
+    """One line for each point that did not finish, and one for each warning."""
     rows = list(table.rows())
     names = swept(rows, table.settings)
-    lines = []
-    for row in rows:
-        who = f"{label(row, [*table.by, *names])} ({row['point']})"
-        if row["status"] != "ok":
-            lines.append(f"{row['status']}: {who}" + (f": {row['error']}" if row.get("error") else ""))
-        if row.get("warnings"):
-            lines.append(f"warning: {who}: {row['warnings']}")
+
+    def who(row: Row) -> str:
+        return f"{label(row, [*table.by, *names])} ({row['point']})"
+
+    lines = [
+        f"{row['status']}: {who(row)}" + (f": {row['error']}" if row.get("error") else "")
+        for row in rows
+        if row["status"] != "ok"
+    ]
+    for warning, (first, *others) in grouped_warnings(rows).items():
+        more = f" and {who(others[0])}" if len(others) == 1 else f" and {len(others)} more" * bool(others)
+        lines.append(f"warning: {who(first)}{more}: {warning}")
     return list(dict.fromkeys(lines))

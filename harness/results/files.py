@@ -19,9 +19,13 @@ _MOST_CELL_CHARACTERS = 2**31 - 1
 
 
 def to_csv(table: Table) -> bytes:
-    """Writing each distinct cell once makes this three times as quick as `csv.writer` on a table of samples."""
+    return "\n".join([*csv_lines(table), ""]).encode(errors="replace")
+
+
+def csv_lines(table: Table) -> list[str]:
+    """The header and each row. Writing each distinct cell once is three times as quick as `csv.writer` on samples."""
     lines = [_written(list(table.columns)), *zip(*map(_written, table.columns.values()), strict=True)]
-    return "\n".join([*map(",".join, lines), ""]).encode(errors="replace")
+    return list(map(",".join, lines))
 
 
 def to_parquet(table: Table) -> bytes:

@@ -1,6 +1,8 @@
 """How much quality a setting may give up. The report's findings and `harness tune` choose within these limits."""
 
-from collections.abc import Iterator
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from math import inf
 
@@ -12,6 +14,8 @@ from harness.results.measures import Row
 DEFAULT_MAX_LOSS = 1.0
 _SCORE_SCALE = 10.0  # points; a few samples' scores are too noisy to be judged on a finer scale
 _LEAST_SCALE = 1e-3
+_MOST_REASONS = 3
+_MEASURED_VALUE = re.compile(r" \(\w+ is \S+\)$")
 _UNSCORED = "its outputs differ and nothing is scored: give --max-kl or --min-agreement"
 
 
@@ -75,7 +79,7 @@ class Limits:
         measured = self.measured(row)
         for limit in measured:
             if limit.excess(row[limit.column]) > 0:
-                return f"it has {limit.broken}: {limit.column} is {number(limit.column, row[limit.column])}"
+                return f"it has {limit.broken} ({limit.column} is {number(limit.column, row[limit.column])})"
         # Outputs that were cut off early may be equal only because of that.
         if row.get("match_rate") == 1 and (row.get("lossless") or not row.get("score_caveat") or self.on_tokens):
             return None
@@ -99,3 +103,12 @@ class Limits:
         """How far past its worst limit the row's estimates are. Unlike `breach`, it suits a row of few samples."""
         found = [limit.excess(row[limit.column]) for limit in self if row.get(limit.column) is not None]
         return max(found, default=0 if row.get("match_rate") == 1 else inf)
+
+
+def commonest(reasons: Iterable[str | None]) -> str:
+    """Why settings do not qualify, in a sentence for each of the commonest reasons."""
+    kinds = Counter(_MEASURED_VALUE.sub("", reason) for reason in reasons if reason)
+    return " ".join(
+        f"{count} setting{' is' if count == 1 else 's are each'} left out since {reason}."
+        for reason, count in kinds.most_common(_MOST_REASONS)
+    )

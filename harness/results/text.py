@@ -23,7 +23,7 @@ def summary(output_dir: Path | str, point_ids: Iterable[str]) -> str:
     stored = [PointFolder(Path(output_dir) / point_id) for point_id in others if point_id]
     table = with_labels(tabulate(runs, runs + [Run.open(folder) for folder in stored if folder.path.is_dir()]))
     lines = [to_text(columns_of(table, headline_columns(table))).rstrip("\n"), *map(one_line, remarks(table))]
-    if any(row.get("pairing") == "separate" for row in table.rows()):
+    if any(row.get("pairing") == "separate" and row.get("drift") is None for row in table.rows()):
         lines.append("The intervals do not cover the machine's drift since the baseline ran: see interleave=true.")
     if len(folders) > len(runs):
         lines.append(f"{len(folders) - len(runs)} more points and their warnings: harness parse {output_dir}")

@@ -37,7 +37,7 @@ def test_the_winner_is_confirmed_on_fresh_samples_and_its_command_comes_last(axe
     assert again.splitlines()[1:] == out.splitlines()[1:] and " s] " not in err
 
     assert tune([*axes, "--minimize", "kv_bytes", "--max-kl", "0"]) == 1
-    assert "Nothing qualified within a kl of at most 0. For 3, it has a kl above 0." in capsys.readouterr().out
+    assert "at most 0. 3 settings are each left out since it has a kl above 0." in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

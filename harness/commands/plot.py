@@ -1,0 +1,91 @@
+"""`harness plot`."""
+
+import argparse
+import sys
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+from harness.commands.parse import ResultsParser, beside, listed, print_remarks, read_chosen, runs_behind, save
+from harness.core.errors import require, require_choice
+from harness.report import automatic
+from harness.report.chart import specify
+from harness.report.drawing import draw
+from harness.report.sheet import FORMATS, Appearance, inches, render
+from harness.report.view import View
+from harness.results.against import compare_with_rivals, comparison_column
+from harness.results.markup import one_line
+from harness.results.renaming import Renaming
+
+_DPI, _PRINT_DPI = 150, 300
+
+
+def plot(argv: list[str]) -> None:
+    arguments = _parser().parse_intermixed_args(argv)
+    output = arguments.output or beside(arguments.sources, "figures")
+    to_file = bool(arguments.output) and output.suffix[1:].isalpha() and not output.is_dir()
+    kinds = [kind.lower() for kind in arguments.format or [output.suffix[1:] if to_file else "png"]]
+    for kind in kinds:
+        require_choice("figure format", kind, FORMATS)
+    appearance = Appearance(inches(arguments.width), arguments.title, arguments.footnote, Renaming(arguments.rename))
+    figures = [(name, drawing(appearance)) for name, drawing in _drawings(_view(arguments), arguments)]
+    appearance.rename.require_all_used()
+    for place, (name, figure) in enumerate(figures):
+        stem = output / name if not to_file else output.with_name(f"{output.stem}-{name}" if place else output.stem)
+        for kind in kinds:
+            save(Path(f"{stem}.{kind}"), render(figure, kind, _PRINT_DPI if appearance.width else _DPI))
+            print(f"{stem}.{kind}")
+        for omission in figure.omissions:
+            print(one_line(f"{stem.name}: {omission}"), file=sys.stderr)
+
+
+def _parser() -> ResultsParser:
+    parser = ResultsParser("plot", "Draws the figures for what was swept or, with --x or --y, the one you describe.")
+    parser.add_argument("-o", "--output", metavar="PATH", type=Path, help="a folder, or a file; DIR/figures by default")
+    parser.add_argument("--format", type=listed, metavar="A,B", help=f"of {', '.join(FORMATS)}; png by default")
+    parser.add_argument("--x", metavar="COLUMN", help="the numeric setting that was swept, by default")
+    parser.add_argument("--y", type=listed, default=[], metavar="A,B", help="a panel for each")
+    parser.add_argument("--hue", type=listed, default=[], metavar="A,B", help="a series for each value")
+    parser.add_argument(
+        "--facet",
+        "--col",
+        "--row",
+        type=listed,
+        action="extend",
+        default=[],
+        metavar="A,B",
+        help="a panel for each value",
+    )
+    parser.add_argument(
+        "--log", choices=("x", "y", "xy", "none"), help="logarithmic axes; by the data's range by default"
+    )
+    parser.add_argument("--by", metavar="FIELD", help="split each point by FIELD of its samples, such as category")
+    parser.add_against()
+    parser.add_rename()
+    parser.add_argument("--width", metavar="WIDTH", help="column (3.25 inches), page (6.75) or a number of inches")
+    parser.add_argument("--title", default=True, metavar="TEXT", help="the model and data set by default")
+    parser.add_argument("--no-title", dest="title", action="store_false", help="leave the title to the caption")
+    parser.add_argument("--no-footnote", dest="footnote", action="store_false", help="warnings still go to stderr")
+    return parser
+
+
+def _view(arguments: argparse.Namespace) -> View:
+    table = read_chosen(arguments)
+    if arguments.against:
+        table = compare_with_rivals(table, runs_behind(arguments), arguments.y)
+        arguments.y = list(map(comparison_column, arguments.y))
+    print_remarks(table)
+    view = View(table, [arguments.x, *arguments.y, *arguments.hue, *arguments.facet])
+    require(view.subjects, "no point has finished, so there is nothing to draw")
+    return view
+
+
+def _drawings(view: View, arguments: argparse.Namespace) -> Iterable[tuple[str, automatic.Drawing]]:
+    if not (arguments.x or arguments.y or arguments.hue or arguments.facet or arguments.log):
+        if note := automatic.left_out(view):
+            print(note, file=sys.stderr)
+        return automatic.figures(view)
+    x = arguments.x or automatic.main_axis(view, [*arguments.hue, *arguments.facet])
+    log = "" if arguments.log == "none" else arguments.log
+    chart = specify(view, view.subjects, x, arguments.y, arguments.hue, arguments.facet, log)
+    return [(automatic.file_name([*arguments.y, x or "points"]), partial(draw, view, chart))]
