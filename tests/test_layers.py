@@ -37,7 +37,7 @@ def test_the_engine_knows_nothing_of_launching_or_reporting():
 def test_planning_parsing_and_plotting_import_no_torch():
     code = """
 import sys, harness.commands.main, harness.commands.api, harness.commands.report, harness.commands.parse
-import harness.plan, harness.core.registry
+import harness.commands.plot, harness.commands.table, harness.commands.tune, harness.plan, harness.core.registry
 harness.core.registry.methods()
 print(sorted({"torch", "transformers"} & set(sys.modules)))
 """

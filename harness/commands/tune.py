@@ -97,6 +97,7 @@ def _candidates(arguments: argparse.Namespace, goal: Goal) -> Candidates:
     require(runs_here(source.launcher), "tune runs its points on this machine: on a cluster, start it inside a job")
     plan = make_plan(source)
     require(not (plan.settings.force or plan.settings.only_failed), "tune always resumes: give a new output to restart")
+    require(plan.settings.precision is None, "tune chooses the samples itself: give precision to the winner's command")
     candidates = Candidates(plan)
     require(
         candidates.workloads == 1 or goal.measure not in (*SPEEDUPS, "score_change"),

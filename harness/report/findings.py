@@ -70,7 +70,7 @@ class _Judge:
             and best.get("drift") is None
             and "Timed apart from its baseline, once: the interval leaves out the machine's drift.",
         ]
-        return self._finding("Fastest", best, "speedup", [payback(best), *doubts])
+        return self._finding("Fastest", best, "speedup", doubts)
 
     def smallest(self, question: str, column: str, least_saving: float = 0) -> Finding:
         whole = self.workload.rows[0].get(column) or 0
@@ -82,6 +82,7 @@ class _Judge:
 
     def _finding(self, question: str, row: Row, column: str, doubts: Iterable[object]) -> Finding:
         quality = [limit.column for limit in self.limits.measured(row)] or ["match_rate"]
-        doubts = [*self.limits.doubts(row), *doubts, row.get("warnings") and f"Warning: {row['warnings']}."]
+        warning = row.get("warnings") and f"Warning: {row['warnings']}."
+        doubts = [*self.limits.doubts(row), payback(row), *doubts, warning]
         sentences = tuple(str(doubt) for doubt in doubts if doubt)
         return Finding(question, label(row, self.workload.knobs), "", row, (column, *quality), sentences)

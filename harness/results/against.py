@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from harness.core.errors import UserError, require_choice
-from harness.results import pairing
+from harness.results import drift, pairing
 from harness.results.bootstrap import Estimate
 from harness.results.columns import SPEEDUPS, bounds
 from harness.results.differences import Pooled, difference, ratio_of_sums, score_difference
@@ -85,7 +85,8 @@ def _in_group(samples: Samples, row: Row, by: list[str]) -> Samples:
 
 def _compared(row: Row, rival: Row, paired: "_Paired", changes: list[str]) -> Row:
     row = row | spread("score_change", paired.score_change(bool(row["lossless"] and rival["lossless"])))
-    row["score_caveat"] = row.get("score_caveat") or rival.get("score_caveat")
+    if rival.get("score_caveat") and not row.get("score_caveat"):
+        row = with_warning(row, f"for its rival, {rival['score_caveat']}") | {"score_caveat": rival["score_caveat"]}
     for name in changes:
         measure = name.removesuffix("_change")
         if row.get(measure) is not None and rival.get(measure) is not None:
@@ -97,8 +98,10 @@ def _compared(row: Row, rival: Row, paired: "_Paired", changes: list[str]) -> Ro
         return row | _Paired(paired.ours, besides[0], paired.alpha).speedups()
     if besides[0] and besides[1] and row["baseline"] == rival["baseline"]:
         return row | paired.speedups((besides[0], besides[1]))
+    allowance = drift.allowance(paired.ours, paired.theirs)
+    row |= paired.speedups(allowance=allowance) | {"drift": allowance.share if allowance else None}
     warning = "it was timed apart from its rival, so its speed-up's interval leaves out the machine's drift"
-    return with_warning(row | paired.speedups(), warning)
+    return row if allowance else with_warning(row, warning)
 
 
 class _Paired:
@@ -117,14 +120,15 @@ class _Paired:
         tops, bottoms = (self._aligned(self.theirs, part) for part in _pooled(self.theirs, measure))
         return difference(_pooled(self.ours, measure), (tops, bottoms), self.alpha)
 
-    def speedups(self, besides: tuple[Samples, Samples] | None = None) -> Row:
+    def speedups(self, besides: tuple[Samples, Samples] | None = None, allowance: drift.Allowance | None = None) -> Row:
         """With `besides`, each side's time is divided by that of the baseline beside it, so that drift cancels."""
 
         def speedup(time: Callable[[Samples], np.ndarray], scale: float = 1) -> Estimate:
             above, below = [self._aligned(self.theirs, time(self.theirs)) * scale], [time(self.ours)]
             for side, beside in zip((above, below), besides or (), strict=False):
                 side.append(self._aligned(beside, time(beside)))
-            return ratio_of_sums(above, below, self.ours.batches, self.alpha)
+            estimate = ratio_of_sums(above, below, self.ours.batches, self.alpha)
+            return allowance.widen(estimate) if allowance else estimate
 
         def latency(samples: Samples) -> np.ndarray:
             return samples.latency(self.theirs.aligned(self.theirs["new_tokens"], samples.place))

@@ -92,11 +92,7 @@ class Paper:
         best: set[int] = set()
         for places in [] if higher is None else self.pivot.contests():
             entries = {place: entry for place in places if (entry := one.entries[place])}
-            values = {
-                place: entry[one.measure]
-                for place, entry in entries.items()
-                if entry.get(one.measure) is not None and not _is_void(entry, one.measure)
-            }
+            values = {place: row[one.measure] for place, row in entries.items() if row.get(one.measure) is not None}
             if len(values) > 1:
                 top = number(one.measure, (max if higher else min)(values.values()), self.decimals)
                 best |= {place for place, value in values.items() if number(one.measure, value, self.decimals) == top}

@@ -12,7 +12,7 @@ from harness.results.measures import Row
 from harness.results.selection import column_of, matching
 from harness.results.table import Table
 
-_HOW_IT_IS_MEASURED = ("interleave", "workload.kl", "precision")  # a rival may differ in these
+_HOW_IT_IS_MEASURED = ("interleave", "workload.kl")  # a rival may differ in these
 
 
 def with_rivals(table: Table, conditions: list[str], chosen: Table) -> Table:

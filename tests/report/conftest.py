@@ -19,7 +19,8 @@ def sweep(tmp_path_factory):
             record.score -= loss
         if loss:
             records[0].output_ids[5] += 1
-            records[0].output_text += MARKUP
+            records[0].output_text = f"{MARKUP} {records[0].output_text} surely"
+            records[0].reference = {"answers": [f"{loss} {MARKUP}"]}
         write_point(folder, records, columns)
 
     add({})

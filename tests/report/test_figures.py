@@ -6,16 +6,20 @@ from hypothesis import strategies as st
 
 from benchmarks.simulated import simulate, write_point
 from harness import UserError, load
-from harness.commands.report import plot as plot_command
+from harness.commands.plot import plot as plot_command
 from harness.report import automatic, frontier, plot
 from harness.report.pareto import Tradeoff
-from harness.report.style import render
+from harness.report.sheet import Appearance, render
 from harness.report.view import View
 from harness.results.sources import read
 
 
 def curves(axes):
     return [[tuple(point) for point in bars.lines[0].get_xydata()] for bars in axes.containers]
+
+
+def words(figure):
+    return " ".join(text.get_text() for text in figure.texts).replace("\n", " ")
 
 
 def legend(figure):
@@ -33,7 +37,7 @@ def test_a_curve_shows_values_intervals_units_and_the_baseline(sweep):
     assert [line.get_ydata()[0] for line in time.lines if line.get_linestyle() == "--"] == [frame.ttft_ms[0]]
     assert (time.get_ylabel(), size.get_ylabel()) == ("Time to first token (ms)", "KV cache (MB)")
     assert size.yaxis.get_major_formatter()(25e6) == "25"
-    assert "Not shown: 2 failed or incomplete" in " ".join(text.get_text() for text in figure.texts).replace("\n", " ")
+    assert "Not shown: 2 failed or incomplete" in words(figure)
 
 
 def test_points_are_never_averaged_and_each_panel_has_its_own_baseline(tmp_path):
@@ -73,15 +77,16 @@ def test_the_baseline_is_a_curve_where_x_changes_the_workload(tmp_path):
     assert [name for name, _ in automatic.figures(View(read([tmp_path])))] == ["reuse-length"]
 
 
-def test_the_baseline_line_follows_interleaved_timings(tmp_path):
+def test_the_baseline_line_is_the_table_s_even_where_points_were_interleaved(tmp_path):
     write_point(tmp_path, simulate(3, speedup=0.5))
     records = simulate(3, speedup=3)
     for record, beside in zip(records, simulate(3), strict=True):
         record.paired = vars(beside)
     write_point(tmp_path, records, {"method": "trim", "trim.rate": 1})
     frame = load(tmp_path)
-    levels = [axes.lines[-1].get_ydata()[0] for axes in plot(frame, "trim.rate", ["ttft_ms", "tokens_per_s"]).axes]
-    assert levels == pytest.approx([frame.ttft_ms[0] / 2, frame.tokens_per_s[0] * 2])
+    figure = plot(frame, "trim.rate", ["ttft_ms", "tokens_per_s"])
+    assert [axes.lines[-1].get_ydata()[0] for axes in figure.axes] == [frame.ttft_ms[0], frame.tokens_per_s[0]]
+    assert "baseline times taken beside each point" in words(figure)
 
 
 def test_emulated_and_modelled_points_are_marked(sweep):
@@ -112,7 +117,7 @@ def test_the_frontier_equals_brute_force(points):
 def test_a_union_of_grids_gets_a_curve_for_each_of_its_axes(tmp_path):
     for level, link in [(1, 3), (2, 3), (3, 3), (2, 1), (2, 10)]:
         write_point(tmp_path, simulate(3, speedup=link), {"method": "send", "send.level": level, "send.link": link})
-    found = dict(automatic.figures(View(read([tmp_path]))))
+    found = {name: drawing(Appearance()) for name, drawing in automatic.figures(View(read([tmp_path])))}
     assert [[x for x, _ in curve] for curve in curves(found["send-level"].axes[0])] == [[1, 2, 3]]
     assert [[x for x, _ in curve] for curve in curves(found["send-link"].axes[0])] == [[1, 3, 10]]
 
@@ -150,6 +155,9 @@ def test_names_are_text_in_figures_and_file_names(tmp_path, markup):
         (["--y", "tfft_ms"], "did you mean 'ttft_ms'"),
         (["--y", "kl"], "'kl' is empty"),
         (["--y", "method"], "holds no numbers"),
+        (["--width", "wide"], "column, page or a number"),
+        (["--width", "nan"], "2 to 40 inches"),
+        (["--y", "score", "--rename", "trimm", "Trim"], "cannot rename 'trimm'"),
         (["--format", "jpg"], "unknown figure format"),
         (["-o", "figure.jpg"], "unknown figure format"),
         (["--where", "status=failed", "--where", "method=draft"], "no row has all"),

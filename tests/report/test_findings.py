@@ -3,12 +3,13 @@ import pytest
 from benchmarks.simulated import simulate, write_point
 from harness.report.findings import findings
 from harness.report.view import View
+from harness.results.limits import Limits
 from harness.results.sources import read
 
 
-def found(folder, max_loss):
+def found(folder, *limits):
     (workload,) = View(read([folder])).workloads()
-    return findings(workload, max_loss)
+    return findings(workload, Limits(*limits))
 
 
 @pytest.mark.parametrize(
@@ -42,13 +43,39 @@ def test_without_a_score_only_equal_outputs_qualify(tmp_path):
     assert found(tmp_path, 100)[0].answer == "same"
 
 
-def test_the_stored_size_counts_where_a_method_gives_one(tmp_path):
+def test_bytes_in_memory_and_bytes_as_sent_are_two_findings(tmp_path):
     write_point(tmp_path, simulate(4))
     write_point(tmp_path, simulate(4, kept=0.5), {"method": "trim"})
     coded = simulate(4)
     for record in coded:
         record.figures["stored_bytes"] = record.kv_bytes / 8
     write_point(tmp_path, coded, {"method": "send"})
-    smallest = found(tmp_path, 1)[1]
-    assert smallest.answer == "send"
-    assert "8.00× smaller" in smallest.detail
+    answers = [(finding.answer, finding.columns[0]) for finding in found(tmp_path, 1)[1:]]
+    assert answers == [("trim", "kv_bytes"), ("send", "stored_bytes")]
+
+
+def test_unscored_chat_gets_a_finding_from_a_limit_on_kl(tmp_path):
+    for method, speedup, kl in [("none", 1, None), ("near", 2, 0.01), ("far", 3, 0.5)]:
+        records = simulate(4, speedup=speedup, changed=bool(kl))
+        for record in records:
+            record.score, record.figures = None, {"kl": kl} if kl else {}
+        write_point(tmp_path, records, {"method": method})
+    assert [found(tmp_path, None, kl)[0].answer for kl in (None, 0.1, 1)] == ["none", "near", "far"]
+
+
+def test_no_finding_rests_on_a_baseline_that_scores_nothing(tmp_path):
+    for method, speedup in [("none", 1), ("trim", 2)]:
+        records = simulate(6, speedup=speedup, changed=speedup - 1)
+        for record in records:
+            record.score = 0
+        write_point(tmp_path, records, {"method": method})
+    assert [finding.row for finding in found(tmp_path, 1)] == [None]
+
+
+def test_work_done_ahead_says_when_it_pays(tmp_path):
+    write_point(tmp_path, plain := simulate(4))
+    quick = simulate(4, speedup=2)
+    for record, slow in zip(quick, plain, strict=True):
+        record.prepare_ms = 3.2 * slow.batch_ms
+    write_point(tmp_path, quick, {"method": "reuse"})
+    assert any("pays after 7 requests" in doubt for doubt in found(tmp_path, 1)[0].doubts)

@@ -36,7 +36,8 @@ def test_the_table_goes_to_standard_output_and_warnings_beside_it(folder, capsys
     assert f"trim.policy={HOSTILE}" in shlex.split(rows[1]["command"])
     first, second = err.splitlines()
     assert "NOT LOSSLESS" in first
-    assert second.startswith("failed: trim rate=1 policy=policy0 (") and second.endswith("out of memory")
+    assert {"failed:", "trim", "rate=1", "policy=policy0"} == set(second.split()[:4])
+    assert second.endswith("out of memory")
 
 
 @pytest.mark.parametrize("value", ["'12fd'", "['a:1','b c']", "'$(echo run)'", "'`echo run`' \"!\\"])
