@@ -48,6 +48,7 @@ FAULTS = {
     "the connection broke after 1 chunks": dies_in_mid_stream,
     "the connection broke after 0 chunks": lambda reply: reply.die(),
     "ended unfinished, after 1 chunks": lambda reply: reply.chunk(ids=[97]),
+    "the answer is not HTTP": lambda reply: reply.wfile.write(b"hello\r\n\r\n"),
     "CUDA out of memory": reports_an_error,
     "no completion: <html>": lambda reply: reply.raw(b"data: <html>\n\n"),
     "finish_reason=abort": lambda reply: reply.chunk(finish="abort", ids=[97]),
@@ -109,6 +110,23 @@ def test_the_others_go_on_and_bear_the_whole_run_s_time(connect):
     assert failed == [{}, {}]
     assert good["new_tokens"] == 4
     assert good["batch_ms"] >= 500
+
+
+@pytest.mark.parametrize("keeps_alive", [True, False])
+def test_a_free_client_sends_on_its_connection_unless_the_server_has_closed_it(connect, keeps_alive):
+    def script(reply):
+        reply.close_connection = not keeps_alive
+        reply.complete()
+
+    backend, server = connect(script)
+    assert [each.error for each in backend.serve([REQUEST] * 5, Load(concurrency=1))] == [None] * 5
+    assert (len(server.seen), len({reply.client_address for reply in server.seen})) == (5, 1 if keeps_alive else 5)
+
+
+def test_an_answer_may_end_by_closing_its_connection(connect):
+    event = b'data: {"choices": [{"text": "a", "finish_reason": "stop", "token_ids": [256]}]}\n\n'
+    backend, _ = connect(lambda reply: reply.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n" + event))
+    assert backend.generate([REQUEST])[0].finish_reason == "eos"
 
 
 def test_the_key_is_sent_and_never_repeated(connect, monkeypatch):

@@ -3,6 +3,7 @@
 import json
 import threading
 from contextlib import contextmanager, suppress
+from copy import copy
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
@@ -15,11 +16,11 @@ class Reply(BaseHTTPRequestHandler):
 
     def do_POST(self):
         self.body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.close_connection = True
+        self.close_connection, self.streaming = True, False
         if self.path != "/v1/completions":
             self.whole(*self.server.other_paths.get(self.path, (404, {})))
             return
-        self.server.seen.append(self)
+        self.server.seen.append(copy(self))
         with suppress(ConnectionError):
             self.server.script(self)
             if self.streaming:

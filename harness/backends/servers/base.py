@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from harness.backends.base import Backend
-from harness.backends.servers.client import Client, Endpoint, Json, ask
+from harness.backends.servers.client import Client
+from harness.backends.servers.connection import Endpoint, Json
 from harness.core.errors import require
 from harness.core.request import Completion, Load, Request
 from harness.core.workload import Workload
@@ -43,7 +44,7 @@ class ServerBackend(Backend):
     def _require_same_vocabulary(self, root_url: str, endpoint: Endpoint, **fields: str) -> None:
         """Another model would read our ids as nonsense and answer at a plausible speed. Not every server can tell."""
         ids = self._tokenizer.encode(_PROBE, add_special_tokens=False)
-        status, answer = ask(f"{root_url}/detokenize", endpoint, {"tokens": ids, **fields})
+        status, answer = endpoint.ask(f"{root_url}/detokenize", {"tokens": ids, **fields})
         text = next((answer[key] for key in ("content", "prompt", "text") if key in answer), None)
         unknown_id = status == 500 and "range" in str(answer)
         require(

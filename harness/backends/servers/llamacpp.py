@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harness.backends.servers.base import ServerBackend
-from harness.backends.servers.client import Client, Endpoint, Json, ask
+from harness.backends.servers.client import Client
+from harness.backends.servers.connection import Endpoint, Json
 from harness.backends.servers.process import LOOPBACK, ServerProcess, free_port
 from harness.backends.servers.transcript import Chunk, client_may_stop, forces_length
 from harness.core import llamacpp
@@ -48,11 +49,11 @@ class LlamaCppBackend(ServerBackend):
         command += ["--host", LOOPBACK, "--port", str(port), "--alias", alias]
         print(shlex.join(command), file=sys.stderr, flush=True)
         self._server = ServerProcess(command, llamacpp.server_environment() | {"LLAMA_API_KEY": key})
-        self.endpoint = endpoint = Endpoint(f"{root_url}/completion", read_chunk, self._config.timeout, key)
+        self.endpoint = endpoint = Endpoint(f"{root_url}/completion", self._config.timeout, key)
         self._wait_until_ready(self._server, root_url, endpoint, alias)
         self._require_same_vocabulary(root_url, endpoint)
         self._require_same_size(root_url, endpoint)
-        self._client = Client(endpoint, self._decode)
+        self._client = Client(endpoint, read_chunk, self._decode)
         self.warm_up(self._warm_up_requests)
 
     def close(self) -> None:
@@ -101,14 +102,14 @@ class LlamaCppBackend(ServerBackend):
     def _wait_until_ready(self, server: ServerProcess, root_url: str, endpoint: Endpoint, alias: str) -> None:
         patience_s = max(self._config.timeout, LlamaCpp.timeout) * _LOADING_TIMEOUTS
         deadline = time.monotonic() + patience_s
-        while ask(f"{root_url}/health", endpoint)[0] != 200 or alias not in str(ask(f"{root_url}/v1/models", endpoint)):
+        while endpoint.ask(f"{root_url}/health")[0] != 200 or alias not in str(endpoint.ask(f"{root_url}/v1/models")):
             if server.ending(wait_s=_POLL_S):
                 raise UserError(_obituary(server))
             require(time.monotonic() < deadline, f"llama-server is not ready after {patience_s:g} s: see log.txt")
 
     def _require_same_size(self, root_url: str, endpoint: Endpoint) -> None:
         """The sizes of one family share a vocabulary, and a row must not bear the name of another."""
-        listed = ask(f"{root_url}/v1/models", endpoint)[1].get("data") or [{}]
+        listed = endpoint.ask(f"{root_url}/v1/models")[1].get("data") or [{}]
         found = (listed[0].get("meta") or {}).get("n_embd")
         require(
             None in (found, self._hidden_size) or found == self._hidden_size,

@@ -8,7 +8,8 @@ from itertools import takewhile
 from operator import eq
 
 from harness.backends.servers.base import ServerBackend
-from harness.backends.servers.client import Client, Endpoint, Json
+from harness.backends.servers.client import Client
+from harness.backends.servers.connection import Endpoint, Json
 from harness.backends.servers.transcript import Chunk, StreamError, client_may_stop, forces_length
 from harness.core.backend_config import OpenAi
 from harness.core.errors import require
@@ -28,8 +29,9 @@ class OpenAiBackend(ServerBackend):
         self._config, self._model = config, config.model or source.settings.id
         key = os.environ.get(config.key_variable, "").strip()
         require(key or config.key_variable == OpenAi.key_variable, f"${config.key_variable} is not set")
-        endpoint = Endpoint(f"{config.api_url}/completions", read_chunk, config.timeout, key)
-        self._client = Client(endpoint, self._decode)
+        require(key.isascii() and key.isprintable(), f"${config.key_variable} holds characters that no key has")
+        endpoint = Endpoint(f"{config.api_url}/completions", config.timeout, key)
+        self._client = Client(endpoint, read_chunk, self._decode)
         if config.protocol == "tokens":
             self._require_same_vocabulary(config.api_url.removesuffix("/v1"), endpoint, model=self._model)
         self.reset()

@@ -58,6 +58,8 @@ class Transcript:
         self._note_reports(chunk, now_s)
         count = len(self._token_times_s)
         added = len(chunk.token_ids) if chunk.generated is None else chunk.generated - count
+        if added > self.request.max_new_tokens + _SPARE_CHUNKS:
+            raise StreamError(f"the server went on past the limit of {self.request.max_new_tokens} tokens")
         if not self._counted_throughout and not chunk.text:
             self._token_times_s += [now_s] * added  # the usage, which tells how many but not when
         elif added > 0 and self._our_reason:
