@@ -33,7 +33,7 @@ class ContentionMeter:
         others_s = sum(busy_s for busy_s, _ in spent) - (self._read_own_s() - self._own_s)
         stolen_s = max((stolen_s for _, stolen_s in spent), default=0.0) - _TICK_S
         # Our own threads can keep one another waiting, and that is part of what a method costs.
-        return min(min(waited, max(others_s + _TICK_S, 0) / wall_s) + max(stolen_s, 0) / wall_s, 1.0)
+        return min(min(waited, max(others_s, 0) / wall_s) + max(stolen_s, 0) / wall_s, 1.0)
 
     def _read_waits_s(self) -> dict[str, float]:
         waits_s = {}
