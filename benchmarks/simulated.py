@@ -9,7 +9,7 @@ import numpy as np
 
 from harness.core.digest import digest
 from harness.core.records import Environment, Outcome, PointRecord, SampleRecord
-from harness.core.workload import LOAD_KEYS, Workload
+from harness.core.workload import Workload
 from harness.results.columns import is_workload
 from harness.store import reading
 from harness.store.encoding import Record, encode
@@ -27,13 +27,7 @@ def write_point(
 ) -> Path:
     """A baseline, unless `columns` names a method."""
     defaults = {"model": "simulated", "dataset": "simulated", "method": "none"}
-    usual = asdict(Workload(device="cpu", dtype="float32"))
-    settings = (
-        defaults
-        | {key: value for key, value in usual.items() if key not in LOAD_KEYS}
-        | {"arrivals": None}
-        | (columns or {})
-    )
+    settings = defaults | asdict(Workload(device="cpu", dtype="float32")) | {"arrivals": None} | (columns or {})
     workload = {name: value for name, value in settings.items() if is_workload(name)}
     baseline = digest(workload)[:12]
     point = baseline if settings["method"] == "none" else digest(settings)[:12]

@@ -2,21 +2,17 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from harness.core.errors import UserError, require
 from harness.launch.pool import Workers
-from harness.plan.devices import Site
+from harness.launch.sweep import open_store
 from harness.plan.planner import Plan, Planned
-from harness.plan.points import Resolver
 from harness.results.runs import Run
 from harness.results.sources import tabulate
 from harness.runner.job import Job
 from harness.runner.model_cache import ModelCache
-from harness.store.writing import Store
 from harness.tune.search import Measured
 
 _DEFAULT_BATCHES = 32
@@ -29,10 +25,10 @@ class Candidates:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.store = Store(Path(plan.settings.output).expanduser().resolve())
-        self._resolver = Resolver(Site(elsewhere=True))  # planning has already checked this machine
+        self.store = open_store(plan)
         baselines = [planned for planned in plan.points if planned.point.id == planned.point.baseline_id]
         require(baselines, "tune compares each setting with its baseline, so it cannot do without one")
+        self._baselines = {planned.point.id: planned for planned in baselines}
         self.workloads = len(baselines)
         # Where the workload is an axis, as concurrency can be, a baseline may be the best setting.
         self.planned = [planned for planned in plan.points if self.workloads > 1 or planned not in baselines]
@@ -52,14 +48,12 @@ class Candidates:
         require(held >= 2, "tune needs 2 samples or more: some to search on, and fresh ones to confirm the winner")
         self.samples = held // 2
 
-    def on(self, planned: Planned, samples: int, fresh: bool = False, as_baseline: bool = False) -> Planned:
-        workload, composed = planned.point.workload, planned.composed
-        offset = (workload.offset or 0) + self.samples * fresh
-        keys = {"limit": samples} | ({"offset": offset} if offset else {})
-        config = composed.config | keys | {"device": workload.device}
-        is_baseline = as_baseline or planned.point.id == planned.point.baseline_id
-        point = self._resolver.baseline(config) if is_baseline else self._resolver.point(config)
-        return Planned(point, replace(composed, config=config, applied=[*composed.applied, *keys]))
+    def on(self, planned: Planned, samples: int, fresh: bool = False) -> Planned:
+        offset = (planned.point.workload.offset or 0) + self.samples * fresh
+        return self.plan.with_keys(planned, {"limit": samples} | ({"offset": offset} if offset else {}))
+
+    def baseline_of(self, planned: Planned) -> Planned:
+        return self._baselines[planned.point.baseline_id]
 
 
 class PointBench:
@@ -102,7 +96,7 @@ class PointBench:
 
     def _pair(self, setting: int, samples: int, fresh: bool) -> list[Planned]:
         planned = self._candidates.planned[setting]
-        return [self._candidates.on(planned, samples, fresh, as_baseline) for as_baseline in (True, False)]
+        return [self._candidates.on(each, samples, fresh) for each in (self._candidates.baseline_of(planned), planned)]
 
     def _is_done(self, planned: Planned) -> bool:
         return self._store.point(planned.point.id).status() == "ok"

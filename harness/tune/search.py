@@ -10,6 +10,7 @@ from harness.tune.goal import Goal
 from harness.tune.proposals import Proposer
 
 _GROWTH = 3  # from one stage's samples to the next's
+_PLANNED_SHARE = 0.95  # of the budget; the rest is for points that take longer than expected
 _SCREENING_SHARE = 0.55  # of the search's time, for the first stage
 _MOST_CONFIRMING_SHARE = 0.4  # of the whole budget
 _CONFIRMING_RUNS = 2.5  # the baseline, the winner, and at times the runner-up
@@ -57,7 +58,8 @@ def stages(samples: int, fewest: int) -> list[int]:
 
 class Search:
     def __init__(self, bench: Bench, goal: Goal, counts: list[int], budget_s: float, seed: int) -> None:
-        self._bench, self._goal, self._counts, self._budget_s = bench, goal, counts, budget_s
+        self._bench, self._goal, self._counts = bench, goal, counts
+        self._budget_s = _PLANNED_SHARE * budget_s
         self._everything = range(len(bench.settings))
         self._proposer = Proposer(bench.settings, seed)
         # For each stage, what has been measured. An earlier run's points are the state from which this one resumes.
