@@ -56,7 +56,7 @@ class SampleRecord:
     kv_peak_bytes: int | None = None  # the most KV that this row held at any time
     peak_memory_bytes: int | None = None  # the peak while the batch ran
     active: bool | None = None  # whether every selected method acted; None for the baseline
-    paired: dict[str, Any] | None = None  # interleave=true: the baseline's ttft_ms, tpot_ms, batch_ms, new_tokens
+    paired: dict[str, Any] | None = None  # when interleaved: the baseline's ttft_ms, tpot_ms, batch_ms, new_tokens
     figures: dict[str, Scalar] = field(default_factory=dict)  # per point: the mean, or for text the distinct values
     ratios: dict[str, tuple[float, float]] = field(default_factory=dict)  # per point: summed tops over summed bottoms
     arrival_ms: float | None = None  # under load: when it was due, from the start of the repeat; ttft_ms starts here

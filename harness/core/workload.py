@@ -38,7 +38,8 @@ class Workload:
     threads: int | None = None  # compute threads on a CPU; torch's number by default
     prefill_chunk: int = 8192  # most tokens in one prefill pass
     compile: bool = False
-    interleave: bool = False  # time the baseline beside the method, batch by batch
+    # The baseline is timed beside the method, batch by batch. By default it is wherever it needs no second model.
+    interleave: bool | None = None
     kl: bool = True  # measure KL from the baseline where a method alters the KV cache
     kv_fraction: float | None = None  # the share of the prompt's KV entries that an eviction method keeps
     kv_budget: int | None = None  # in its place: the entries that it keeps for each head

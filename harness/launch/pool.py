@@ -26,8 +26,8 @@ class _Run:
     lock: BaseFileLock
     began: float
     log_offset: int = 0
-    batch: int | None = None  # the one that the worker last began
-    fatal_batches: list[int] = field(default_factory=list)  # those that had a worker killed for lack of memory
+    batch: str | None = None  # the one that the worker last began
+    fatal_batches: list[str] = field(default_factory=list)  # those that had a worker killed for lack of memory
 
 
 @dataclass

@@ -28,7 +28,7 @@ _UNLABELLED = ("method", "model_id", "model_revision", "timing", "lossless")
 def columns(point: Point, base: Base) -> Columns:
     workload = keys_in_force(point.workload, point.backend)
     for key in METHOD_KEYS:
-        if point.id == point.baseline_id or workload.get(key) is None:
+        if point.id == point.baseline_id or (workload.get(key) is None and key != "interleave"):
             workload.pop(key, None)
     if not point.workload.temperature:
         del workload["top_p"]

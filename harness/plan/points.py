@@ -18,7 +18,7 @@ from harness.core.models import ModelConfig, ModelFacts, ModelParts
 from harness.core.point import Point
 from harness.core.workload import Slo, Workload
 from harness.plan import backends, keys, models
-from harness.plan.config import build, build_top_level
+from harness.plan.config import Selection, build, build_top_level
 from harness.plan.devices import Site
 from harness.plan.load import check_slo, resolve_load
 from harness.plan.plugins import code_digests, dataset_classes, plugins_for
@@ -118,6 +118,8 @@ class Resolver:
         workload.offset = workload.offset or None
         require((workload.offset or 0) >= 0, f"offset must be 0 or more, not {workload.offset}")
         require(workload.limit or not workload.offset, "offset needs a limit: say how many samples follow it")
+        if workload.interleave is None and not build_top_level(Selection, config).baseline:
+            workload.interleave = False
         require(0 <= workload.seed < 2**63, f"seed must be from 0 to 2^63 - 1, not {workload.seed}")
         require(0 <= workload.temperature < math.inf, f"temperature must be 0 or more, not {workload.temperature}")
         require(0 < workload.top_p <= 1, f"top_p must be above 0 and at most 1, not {workload.top_p}")

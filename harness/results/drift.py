@@ -13,6 +13,7 @@ from harness.results.samples import Samples
 # A thread that shares its CPU waits for half of the time, while those that compute with it can lose all of theirs.
 _LOST_PER_WAIT = 2
 _MOST_LOST = 0.99
+_BACKGROUND = 0.02  # the contention that an idle system causes, which the probe and the baseline meet too
 
 
 class Allowance(NamedTuple):
@@ -42,7 +43,7 @@ def allowance(ours: Samples, theirs: Samples) -> Allowance | None:
 def slowdown(samples: Samples) -> float:
     """The most by which other processes can have multiplied the samples' time."""
     times = np.nan_to_num(samples.raw("batch_ms"))
-    lost = np.clip(_LOST_PER_WAIT * np.nan_to_num(samples.raw("contention")), 0, _MOST_LOST)
+    lost = np.clip(_LOST_PER_WAIT * (np.nan_to_num(samples.raw("contention")) - _BACKGROUND), 0, _MOST_LOST)
     return float(times.sum() / (times @ (1 - lost))) if times.sum() > 0 else 1.0
 
 

@@ -1,8 +1,8 @@
-"""Runs a point's batches on a back end: beside the baseline if asked, guarded against drift, and past failures."""
+"""Runs a point's batches on a back end: beside the baseline where it can be, guarded against drift, and past failures."""
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from harness.backends.base import Backend
@@ -15,11 +15,11 @@ KILLED = "out of memory: the system killed the worker"
 
 @dataclass
 class Supervision:
-    """What a worker adds to a job. A batch is named by its number within a repeat."""
+    """What a worker adds to a job. A batch has the same name in every repeat."""
 
     guard: DriftGuard | None = None
-    announce: Callable[[int], None] = lambda batch: None  # told of each batch, so that a kill can be put down to it
-    fatal_batches: Sequence[int] = ()  # those that had the worker killed for lack of memory
+    announce: Callable[[str], None] = lambda batch: None  # told of each batch, so that a kill can be put down to it
+    fatal_batches: Sequence[str] = ()  # those that had the worker killed for lack of memory
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Measured:
 @dataclass
 class BatchRunner:
     backend: Backend
-    baseline: Backend | None  # for interleave=true
+    baseline: Backend | None  # where it is timed beside the method
     requests: Callable[[int], list[Request]]  # of the batch with this number
     count: int  # batches in a repeat
     carries_state: bool
@@ -43,31 +43,29 @@ class BatchRunner:
         """On the first batch that fits in memory."""
         for backend in filter(None, (self.backend, self.baseline)):
             for number in range(self.count):
-                if number not in self.supervision.fatal_batches:
-                    self.supervision.announce(number)
-                    if unless_out_of_memory(partial(backend.warm_up, self.requests(number))) is None:
-                        break
+                warm_up = partial(backend.warm_up, self.requests(number))
+                if self._begin(backend, number) and unless_out_of_memory(warm_up) is None:
+                    break
 
     def repeat(self, repeat: int, first: int = 0) -> Iterator[Measured]:
         """One pass over the batches, from the `first` on."""
         self.backend.reset()
         guard, elapsed_s = self.supervision.guard, 0.0
         for number in range(first, self.count):
-            if self.baseline is not None:
-                yield self._beside(self.baseline, number, baseline_first=(repeat + number) % 2 == 0)
-                continue
-            run = partial(self._generate, self.backend, number, self.requests(number))
+            run = partial(self._measure, number, self.requests(number), baseline_first=(repeat + number) % 2 == 0)
             if guard is None:
-                yield Measured(run())
+                yield run()
             else:
                 best = guard.measure(run, partial(self._rewind, number), elapsed_s * self.carries_state)
                 elapsed_s += best.seconds
-                yield Measured(best.result, contention=best.contention, probe_ms=best.probe_ms)
+                yield replace(best.result, contention=best.contention, probe_ms=best.probe_ms)
 
-    def _beside(self, baseline: Backend, number: int, baseline_first: bool) -> Measured:
-        generate = partial(self._generate, number=number, requests=self.requests(number))
-        before = generate(baseline) if baseline_first else None
-        return Measured(generate(self.backend), before or generate(baseline))
+    def _measure(self, number: int, requests: list[Request], baseline_first: bool) -> Measured:
+        generate = partial(self._generate, number=number, requests=requests)
+        if self.baseline is None:
+            return Measured(generate(self.backend))
+        before = generate(self.baseline) if baseline_first else None
+        return Measured(generate(self.backend), before or generate(self.baseline))
 
     def _rewind(self, number: int) -> None:
         """Restores the state before a batch, so that a cache does not meet a request for the second time."""
@@ -75,10 +73,17 @@ class BatchRunner:
         for earlier in range(number if self.carries_state else 0):
             self._generate(self.backend, earlier, self.requests(earlier))
 
+    def _begin(self, backend: Backend, number: int) -> bool:
+        """Announces the batch, unless it has had a worker killed. The baseline may not fit where the method does."""
+        name = f"{'baseline' if backend is self.baseline else 'batch'} {number}"
+        if name in self.supervision.fatal_batches:
+            return False
+        self.supervision.announce(name)
+        return True
+
     def _generate(self, backend: Backend, number: int, requests: list[Request]) -> list[Completion]:
-        if number in self.supervision.fatal_batches:
+        if not self._begin(backend, number):
             return all_failed(requests, KILLED)
-        self.supervision.announce(number)
         completions = unless_out_of_memory(partial(backend.generate, requests))
         if isinstance(completions, str):
             gc.collect()

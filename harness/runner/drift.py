@@ -13,9 +13,9 @@ from typing import Generic, TypeVar
 
 from harness.runner.machine import ContentionMeter, probe_ms
 
-_MOST_CONTENTION = 0.02
+_MOST_CONTENTION = 0.04
 _MOST_CONTENTION_IN_A_PROBE = 0.15  # a probe is so short that one interruption is a large share of it
-_MOST_PROBE_SLOWDOWN = 1.3
+_MOST_PROBE_SLOWDOWN = 1.6
 _PROBE_EVERY_S = 1.0
 _PAUSE_S = 0.1
 _MOST_ATTEMPTS = 6

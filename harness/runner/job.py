@@ -21,7 +21,7 @@ from harness.runner.answers import score_answer
 from harness.runner.backends import open_backend
 from harness.runner.batches import BatchRunner, Measured, Supervision
 from harness.runner.load import UnderLoad
-from harness.runner.model_cache import ModelCache
+from harness.runner.model_cache import ModelCache, model_state
 from harness.runner.timings import Timings, timings
 
 if TYPE_CHECKING:
@@ -145,13 +145,15 @@ class Job:
         with ExitStack() as stack:
             if point.backend.is_engine:
                 engine, began = self.engine, time.perf_counter()
+                plain = model_state(engine.model)
                 backend = self._engine_backend(engine, stack)
+                baseline = self._baseline(model_is_plain=model_state(engine.model) == plain)
             else:
                 opened = open_backend(point.backend, point.workload, self.source, self.requests, self._models.spread)
-                backend, began = stack.enter_context(opened), time.perf_counter()
+                backend, baseline, began = stack.enter_context(opened), None, time.perf_counter()
             runner = BatchRunner(
                 self._loaded(backend),
-                self._baseline(),
+                baseline,
                 self._requests,
                 self._batch_count,
                 self._carries_state,
@@ -184,11 +186,14 @@ class Job:
     def _loaded(self, backend: Backend) -> Backend:
         return UnderLoad(backend, self.point.workload) if self.point.workload.under_load else backend
 
-    def _baseline(self) -> Backend | None:
+    def _baseline(self, model_is_plain: bool) -> Backend | None:
         """The baseline, where it is timed beside the method."""
         from harness.backends.engine import EngineBackend
 
-        if not (self.point.workload.interleave and self.point.methods):
+        wanted = self.point.workload.interleave
+        if wanted is None:
+            wanted = self._supervision.guard is not None and self._baseline_shares_model and model_is_plain
+        if not (wanted and self.point.methods):
             return None
         baseline = replace(self.point, methods=(), workload=self.point.workload.for_baseline())
         engine = self.engine if self._baseline_shares_model else ModelCache(self._models.spread).engine(baseline)[0]

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 _TICK_S = 0.01  # the resolution of the kernel's totals for each CPU
-_PROBE_S = 0.03
+_PROBE_S = 0.04
 _PROBE_SIDE = 256
 _PROBE_STREAMED_BYTES = 64 << 20  # more than a processor's caches hold
 
@@ -58,7 +58,7 @@ def _cpu_times() -> list[tuple[float, float]]:
 
 
 def probe_ms(device: str) -> float:
-    """The time of a fixed piece of work that, like a model, both multiplies matrices and streams memory.
+    """The time of a fixed piece of work that, like a model, multiplies, streams memory and makes many small calls.
 
     It frees what it allocates, so it adds nothing to a later peak.
     """
@@ -70,8 +70,10 @@ def probe_ms(device: str) -> float:
     ends = time.perf_counter() + _PROBE_S
     while len(times_s) < 4 or time.perf_counter() < ends:
         began = time.perf_counter()
-        for _ in range(4):
+        for _ in range(8):
             product = square @ square
-        (streamed.sum() + product[0, 0]).item()  # reading the result waits for a GPU
+        for _ in range(200):
+            row = (product[0] * 2).softmax(0)
+        (streamed.sum() + row[0]).item()  # reading the result waits for a GPU
         times_s.append(time.perf_counter() - began)
     return sorted(times_s[1:])[len(times_s) // 2 - 1] * 1e3

@@ -8,6 +8,8 @@ from harness.core.digest import digest
 from harness.core.point import Point
 
 if TYPE_CHECKING:
+    import torch
+
     from harness.engine import Engine, ModelLoader, ModelSource
 
 _FEWEST_COMPILED_TOKENS = 16  # so that drafts are verified by compiled code too
@@ -61,3 +63,15 @@ class ModelCache:
 
 def _loader(point: Point) -> "ModelLoader | None":
     return next((loader for method in point.methods if (loader := method.loader()) is not None), None)
+
+
+def model_state(model: "torch.nn.Module") -> list[object]:
+    """Changes if a method patches the model in place, after which it is no baseline to time the method against."""
+    import torch
+
+    state: list[object] = [torch.get_num_threads()]
+    for module in model.modules():
+        functions = {name: id(value) for name, value in vars(module).items() if callable(value)}
+        weights = [(id(weight), weight.dtype) for weight in module.parameters(recurse=False)]
+        state.append((id(module), functions, weights, len(module._forward_hooks), len(module._forward_pre_hooks)))
+    return state
