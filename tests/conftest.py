@@ -6,9 +6,13 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from harness.plan.devices import gpu_obstacle
+
 if os.environ.get("PYTEST_XDIST_WORKER"):
     os.environ["OMP_NUM_THREADS"] = "1"  # workers that each took every core would spin against one another
 os.environ["HARNESS_PATIENCE"] = "0"  # tests keep the machine busy, and must not wait for one another
+if gpu_obstacle():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

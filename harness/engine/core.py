@@ -56,7 +56,7 @@ class Engine:
         self._rotary = LengthDependentRotary.of(self.model)
         self._compiled: CompiledDecoder | None = None
         self._learn_layers()
-        self.attention = device.attention(self.kv_shapes, self.dtype)
+        self.attention = device.attention(self.kv_shapes, self.dtype, self.attention_layers)
         device.release()
 
     def _learn_layers(self) -> None:

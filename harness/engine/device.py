@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from harness.core.errors import require_choice
 from harness.engine.attention import Attention
 from harness.engine.kv.block import KVShape
+from harness.engine.passes import AttentionLayer
 
 
 class Fence:
@@ -96,7 +97,7 @@ class Device:
     def optimise(self, model: torch.nn.Module) -> None:
         """Replaces the model's modules by ones that compute the same more quickly."""
 
-    def attention(self, shapes: Sequence[KVShape], dtype: torch.dtype) -> Attention:
+    def attention(self, shapes: Sequence[KVShape], dtype: torch.dtype, layers: Sequence[AttentionLayer]) -> Attention:
         return Attention()
 
     def linear(self, states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

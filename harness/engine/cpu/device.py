@@ -19,6 +19,7 @@ from harness.engine.cpu.norms import VectorNorm
 from harness.engine.device import Device, Peak
 from harness.engine.kv.block import KVShape
 from harness.engine.model.norms import fuse_norms
+from harness.engine.passes import AttentionLayer
 
 _MEMORY_POLL_S = 0.02
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
@@ -63,7 +64,7 @@ class CpuDevice(Device, kind="cpu"):
         prepack_linears(model)
         fuse_norms(model, VectorNorm)
 
-    def attention(self, shapes: Sequence[KVShape], dtype: torch.dtype) -> Attention:
+    def attention(self, shapes: Sequence[KVShape], dtype: torch.dtype, layers: Sequence[AttentionLayer]) -> Attention:
         try:
             return NativeAttention(shapes, dtype)
         except UserError as error:

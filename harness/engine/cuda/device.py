@@ -1,5 +1,6 @@
 """NVIDIA GPUs as a device."""
 
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,8 +8,12 @@ from contextlib import contextmanager
 import torch
 
 from harness.core.errors import require
+from harness.engine.attention import Attention
+from harness.engine.cuda.self_check import cause_of, check_attention
 from harness.engine.device import CopyLane, Device, Fence, Peak
+from harness.engine.kv.block import KVShape
 from harness.engine.model.norms import FusedNorm, fuse_norms
+from harness.engine.passes import AttentionLayer
 
 
 class StreamFence(Fence):
@@ -45,6 +50,11 @@ class CudaDevice(Device, kind="cuda"):
         super().__init__(kind, spread)
         self.gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count() if spread else 1)]
         self.torch = self.gpus[0]
+        properties = [torch.cuda.get_device_properties(gpu) for gpu in self.gpus]
+        self.processors = properties[0].multi_processor_count
+        self.has_flash = torch.backends.cuda.is_flash_attention_available() and all(
+            gpu.major >= 8 for gpu in properties
+        )
         # On Hopper torch prefers cuDNN's attention, which builds a plan for each new length and keeps it. The
         # baseline, which runs first, would pay for that at every token, and the methods after it would not.
         torch.backends.cuda.enable_cudnn_sdp(False)
@@ -78,3 +88,17 @@ class CudaDevice(Device, kind="cuda"):
 
     def optimise(self, model: torch.nn.Module) -> None:
         fuse_norms(model, FusedNorm)
+
+    def attention(self, shapes: Sequence[KVShape], dtype: torch.dtype, layers: Sequence[AttentionLayer]) -> Attention:
+        """The fastest that is seen to agree with the reference on this GPU."""
+        for has_flash in (True, False) if self.has_flash else (False,):
+            try:
+                from harness.engine.cuda.attention import PagedAttention  # Triton comes only with torch's GPU builds
+
+                attention = PagedAttention(shapes, dtype, layers, self.processors, has_flash)
+                check_attention(attention, shapes, dtype, layers)
+                return attention
+            except Exception as error:  # Triton's compiler and torch raise many kinds
+                loss = "without flash" if has_flash else "much more slowly"
+                print(f"note: attention will run {loss}: {cause_of(error)}", file=sys.stderr)
+        return Attention()

@@ -35,6 +35,7 @@ class PageTables:
         self.heads: np.ndarray = np.zeros((layers, 0), np.int32)  # in use: none for an empty seat
         self.room: np.ndarray = np.zeros((layers, 0), np.int64)  # entries that each head is expected to gain
         self.peak_bytes = np.zeros(0, np.int64)
+        self._changed_from: np.ndarray = np.zeros((layers, 0), np.int64)
         self._derived: dict[Hashable, Any] = {}
 
     def derived(self, key: Hashable, build: Callable[[], Value]) -> Value:
@@ -42,6 +43,11 @@ class PageTables:
         if key not in self._derived:
             self._derived[key] = build()
         return self._derived[key]
+
+    def take_changes(self) -> np.ndarray:
+        """[layers, seats]: no page before this place has changed since the last call. For keeping a copy up to date."""
+        changed_from, self._changed_from = self._changed_from, np.full_like(self._changed_from, self.pages.shape[3])
+        return changed_from
 
     def take_seat(self) -> int:
         if self.heads[0].all():
@@ -98,6 +104,7 @@ class PageTables:
                 pool.grow(count + (self._expected_pages(layer) if pools is self.exact else 0))
             taken += pool.take(count)
         self.pages[places] = taken
+        np.minimum.at(self._changed_from, places[:2], places[3])
         self._derived.clear()
 
     def drop(self, places: Places) -> None:
@@ -109,6 +116,7 @@ class PageTables:
         """An empty seat gains the first `count` pages of each of the source's heads."""
         in_use = self.lengths[:, source] > 0
         self.pages[:, seat, :, :count] = self.pages[:, source, :, :count]
+        self._changed_from[:, seat] = 0
         self.sealed[:, seat] = np.minimum(self.sealed[:, source], count)
         self.lengths[:, seat] = in_use * count * PAGE
         self.room[:, seat] -= count * PAGE
@@ -123,6 +131,7 @@ class PageTables:
         self.drop(self.places(ALL_LAYERS, [seat], np.zeros_like(counts[:, None]), counts[:, None]))
         later = np.minimum(np.arange(self.pages.shape[3]) + counts[..., None], self.pages.shape[3] - 1)
         self.pages[:, seat] = np.take_along_axis(self.pages[:, seat], later, axis=2)
+        self._changed_from[:, seat] = 0
         self.sealed[:, seat] = np.maximum(self.sealed[:, seat] - counts, 0)
         self.lengths[:, seat] -= counts * PAGE
 
@@ -132,6 +141,7 @@ class PageTables:
             one, seats = slice(layer, layer + 1), range(self.heads.shape[1])
             places = self.places(one, seats, self.sealed[one], pages_for(self.lengths[one]))
             self.pages[places] = moved[self.pages[places]]
+            self._changed_from[layer] = 0
             self._derived.clear()
 
     def slots(self, layer: int, seat: int, first: np.ndarray, count: int) -> np.ndarray:
@@ -169,6 +179,7 @@ class PageTables:
             for table in (self.pages, self.lengths, self.sealed, self.heads, self.room)
         )
         self.peak_bytes = np.pad(self.peak_bytes, (0, more[1]))
+        self._changed_from = np.zeros_like(self.room)
         self._derived.clear()
 
 

@@ -1,0 +1,313 @@
+# mypy: disable-error-code="no-untyped-def"
+"""Triton kernels that store KV in pages and attend over them. pass_table.py describes their `table`.
+
+Queries, keys, values and output are contiguous, as [packed tokens, heads, size]. A name that ends in _BLOCK is a size
+padded to a power of two. Integer arguments are not specialised, so that nothing is compiled again in a timed pass.
+"""
+
+import triton
+import triton.language as tl
+
+from harness.engine.cuda import pass_table as at
+from harness.engine.kv import pages
+
+PAGE = tl.constexpr(pages.PAGE)
+LOWEST_PEAK = tl.constexpr(-1e30)  # finite, so that a query which sees nothing in a range gives it no weight
+
+
+@triton.jit
+def _number(place):
+    return tl.load(place).to(tl.int32)
+
+
+@triton.jit
+def _section(table, NAME: tl.constexpr):
+    return table + tl.load(table + NAME)
+
+
+@triton.jit
+def _buffer(place, DTYPE: tl.constexpr):
+    """The pool's buffer whose address is at `place`. Unless told its alignment, Triton reads a number at a time."""
+    return tl.multiple_of(tl.load(place).to(tl.pointer_type(DTYPE)), 16)
+
+
+@triton.jit
+def _holding(table, layer, feed):
+    width = 1 + 2 * _number(table + at.TABLE_HEADS)
+    return _section(table, at.HOLDINGS) + (layer * _number(table + at.FEED_COUNT) + feed) * width
+
+
+@triton.jit
+def _page_list(table, pools, seat, head):
+    line = seat * tl.load(table + at.TABLE_HEADS) + head
+    return tl.load(pools + at.PAGE_TABLE).to(tl.pointer_type(tl.int32)) + line * tl.load(table + at.TABLE_PAGES)
+
+
+@triton.jit
+def _load_lines(buffer, lines, wanted, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    channels = tl.arange(0, BLOCK)[None, :]
+    return tl.load(buffer + lines.to(tl.int64)[:, None] * SIZE + channels, wanted[:, None] & (channels < SIZE), 0)
+
+
+@triton.jit
+def _store_lines(buffer, lines, wanted, block, SIZE: tl.constexpr):
+    channels = tl.arange(0, block.shape[1])[None, :]
+    places = buffer + lines.to(tl.int64)[:, None] * SIZE + channels
+    tl.store(places, block.to(buffer.dtype.element_ty), wanted[:, None] & (channels < SIZE))
+
+
+@triton.jit(do_not_specialize=["layer"])
+def store_entries(
+    table,
+    keys,
+    values,
+    layer,
+    KV_HEADS: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    VALUE_BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """A program stores one KV head of a tile of tokens, in every copy of that head that their rows have."""
+    tokens, source = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.program_id(1)
+    is_token = tokens < _number(table + at.TOKEN_COUNT)
+    new_keys = _load_lines(keys, tokens * KV_HEADS + source, is_token, KEY_SIZE, KEY_BLOCK)
+    new_values = _load_lines(values, tokens * KV_HEADS + source, is_token, VALUE_SIZE, VALUE_BLOCK)
+    positions = tl.load(_section(table, at.POSITIONS) + tokens, is_token, 0).to(tl.int32)
+    feeds = tl.load(_section(table, at.TOKEN_FEEDS) + tokens, is_token, 0)
+    lines, holdings = _section(table, at.FEEDS) + feeds * at.FEED_WIDTH, _holding(table, layer, feeds)
+    from_end = _number(lines + at.FIRST_TOKEN) + _number(lines + at.TOKENS) - tokens
+    copies = _number(holdings) // KV_HEADS
+
+    pools = table + at.HEADER_WIDTH + layer * at.LAYER_WIDTH
+    key_pool = _buffer(pools + at.EXACT_POOL, keys.dtype.element_ty)
+    value_pool = _buffer(pools + at.EXACT_POOL + 1, values.dtype.element_ty)
+    position_pool = _buffer(pools + at.EXACT_POOL + 2, tl.int32)
+    for copy in range(_number(pools + at.MOST_HEADS) // KV_HEADS):
+        heads, wanted = source * copies + copy, is_token & (copy < copies)
+        slots = tl.load(holdings + 1 + heads, wanted, 0) - from_end
+        page_lists = _page_list(table, pools, tl.load(lines + at.SEAT), heads)
+        entries = tl.load(page_lists + slots // PAGE, wanted, 0).to(tl.int64) * PAGE + slots % PAGE
+        _store_lines(key_pool, entries, wanted, new_keys, KEY_SIZE)
+        _store_lines(value_pool, entries, wanted, new_values, VALUE_SIZE)
+        tl.store(position_pool + entries, positions, wanted)
+
+
+@triton.jit
+def _codes(buffer, page, BITS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    """[PAGE, BLOCK], from a packed page. kv/packing.py describes the bytes."""
+    BYTES: tl.constexpr = SIZE * BITS // 8
+    entries, channels = page * PAGE + tl.arange(0, PAGE)[:, None], tl.arange(0, BLOCK)[None, :]
+    packed = tl.load(buffer + entries * BYTES + channels % BYTES).to(tl.int32)
+    return ((packed >> (channels % SIZE // BYTES * BITS)) & ((1 << BITS) - 1)).to(tl.float32)
+
+
+@triton.jit
+def _packed_keys(pool, page, BITS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    code_pool, range_pool = pool
+    channels = tl.arange(0, BLOCK)
+    ranges = range_pool + page * 2 * SIZE + channels
+    lowest = tl.load(ranges, channels < SIZE, 0).to(tl.float32)
+    step = tl.load(ranges + SIZE, channels < SIZE, 0).to(tl.float32)
+    return lowest[None, :] + step[None, :] * _codes(code_pool, page, BITS, SIZE, BLOCK)
+
+
+@triton.jit
+def _packed_values(pool, page, BITS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr):
+    code_pool, range_pool = pool
+    GROUPS: tl.constexpr = SIZE // GROUP
+    groups = tl.arange(0, BLOCK // GROUP)[None, :]
+    ranges = range_pool + (page * 2 * PAGE + tl.arange(0, PAGE)[:, None]) * GROUPS + groups
+    lowest = tl.load(ranges, groups < GROUPS, 0).to(tl.float32)
+    step = tl.load(ranges + PAGE * GROUPS, groups < GROUPS, 0).to(tl.float32)
+    codes = tl.reshape(_codes(code_pool, page, BITS, SIZE, BLOCK), (PAGE, BLOCK // GROUP, GROUP))
+    return tl.reshape(lowest[:, :, None] + step[:, :, None] * codes, (PAGE, BLOCK))
+
+
+@triton.jit
+def _absorb(state, asking, rule, tree, entries, SOFTCAP: tl.constexpr, ALIBI: tl.constexpr):
+    """One step of an online softmax: the queries' weighted sums, peaks and total weights after these entries too."""
+    mixed, peak, total = state
+    queries, own_slots, own_positions, own_places = asking
+    scale, slopes, window, least_distance = rule
+    nodes, first_node_slot, has_tree = tree
+    keys, values, positions, slots, held = entries
+
+    logits = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
+    if SOFTCAP > 0:
+        logits = SOFTCAP * (2 * tl.sigmoid(logits * (2 / SOFTCAP)) - 1)
+    distance = own_positions[:, None] - positions[None, :]
+    if ALIBI:
+        logits -= slopes[:, None] * tl.abs(distance).to(tl.float32)
+    seen = held[None, :] & (slots[None, :] <= own_slots[:, None]) & (distance < window) & (distance >= least_distance)
+    logits = tl.where(seen, logits, float("-inf"))
+    if has_tree:
+        # An entry before the tree is everyone's ancestor.
+        is_node, spans = held & (slots >= first_node_slot), nodes + 2 * (slots - first_node_slot)
+        first, stop = tl.load(spans, is_node, 0).to(tl.int32), tl.load(spans + 1, is_node, 1 << 30).to(tl.int32)
+        is_ancestor = (own_places[:, None] >= first[None, :]) & (own_places[:, None] < stop[None, :])
+        logits = tl.where(is_ancestor, logits, float("-inf"))
+
+    new_peak = tl.maximum(peak, tl.max(logits, 1))
+    weights, fade = tl.exp(logits - new_peak[:, None]), tl.exp(peak - new_peak)
+    mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee")
+    return mixed, new_peak, total * fade + tl.sum(weights, 1)
+
+
+@triton.jit(do_not_specialize=["layer", "part", "window"])
+def attend_pages(
+    table,
+    queries,
+    output,
+    partials,
+    log_totals,
+    slopes,
+    sinks,
+    layer,
+    part,
+    window,
+    scale,
+    SOFTCAP: tl.constexpr,
+    QUERY_HEADS: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    VALUE_BLOCK: tl.constexpr,
+    BITS: tl.constexpr,
+    VALUE_GROUP: tl.constexpr,
+    TILE: tl.constexpr,
+    QUERY_BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
+):
+    """The programs share out the pairs of a piece and a stored head, so that one grid serves any pass.
+
+    A feed whose keys are split leaves `partials` and `log_totals` for `join_splits`. Any other writes its output.
+    """
+    ELEMENT: tl.constexpr = queries.dtype.element_ty
+    pools = table + at.HEADER_WIDTH + layer * at.LAYER_WIDTH
+    most_heads, edges = _number(pools + at.MOST_HEADS), _section(table, at.PART_EDGES) + part
+    for item in range(
+        _number(edges) * most_heads + tl.program_id(0), _number(edges + 1) * most_heads, tl.num_programs(0)
+    ):
+        piece, head = _section(table, at.PIECES) + item // most_heads * at.PIECE_WIDTH, item % most_heads
+        feed = _section(table, at.FEEDS) + _number(piece + at.FEED) * at.FEED_WIDTH
+        holding = _holding(table, layer, _number(piece + at.FEED))
+        if head < _number(holding):
+            count, length = _number(feed + at.TOKENS), _number(holding + 1 + head)
+            tile_start, split, splits = (
+                _number(piece + at.TILE_START),
+                _number(piece + at.SPLIT),
+                _number(feed + at.SPLITS),
+            )
+            tile_stop = tl.minimum(tile_start + TILE, count)
+
+            # The block's lines count through the query heads that share this head, then through the tile's tokens.
+            group, lines = QUERY_HEADS // _number(holding), tl.arange(0, QUERY_BLOCK)
+            in_feed, query_heads = tile_start + lines // group, head * group + lines % group
+            is_query, tokens = in_feed < tile_stop, _number(feed + at.FIRST_TOKEN) + in_feed
+            own_slots = length - count + in_feed
+            has_tree, first_node_slot = _number(feed + at.NODE_COUNT) > 0, length - _number(feed + at.NODE_COUNT)
+            nodes = _section(table, at.NODES) + 2 * _number(feed + at.FIRST_NODE)
+            is_own_node = is_query & (own_slots >= first_node_slot)
+            asking = (
+                _load_lines(queries, tokens * QUERY_HEADS + query_heads, is_query, KEY_SIZE, KEY_BLOCK),
+                own_slots,
+                tl.load(_section(table, at.POSITIONS) + tokens, is_query, 0).to(tl.int32),
+                tl.load(nodes + 2 * (own_slots - first_node_slot), is_own_node, 0).to(tl.int32),
+            )
+            own_slopes = tl.zeros([QUERY_BLOCK], tl.float32)
+            if slopes is not None:
+                own_slopes = tl.load(slopes + query_heads)
+            rule = (scale, own_slopes, window, tl.where(_number(feed + at.BY_POSITION) > 0, 0, -(1 << 30)))
+            tree = (nodes, first_node_slot, has_tree)
+
+            # The slots that the tile can see, and this piece's range of them, which starts with a page.
+            before_window = tl.maximum(tl.minimum(length - count + tile_start, first_node_slot) - window + 1, 0)
+            first = before_window // PAGE * PAGE * _number(feed + at.IN_ORDER)
+            stop = length - count + tile_stop
+            width = tl.cdiv(stop - first, splits * PAGE) * PAGE
+            first += split * width
+            stop = tl.minimum(first + width, stop)
+
+            mixed = tl.zeros([QUERY_BLOCK, VALUE_BLOCK], tl.float32)
+            peak, total = tl.full([QUERY_BLOCK], LOWEST_PEAK, tl.float32), tl.zeros([QUERY_BLOCK], tl.float32)
+            if sinks is not None:
+                peak = tl.where(split == 0, tl.load(sinks + query_heads), peak)
+                total = tl.where(split == 0, 1.0, total)
+
+            page_list = _page_list(table, pools, tl.load(feed + at.SEAT), head)
+            if BITS > 0:
+                packed = pools + at.PACKED_POOL
+                packed_keys = (_buffer(packed, tl.uint8), _buffer(packed + 2, tl.float16))
+                packed_values = (_buffer(packed + 1, tl.uint8), _buffer(packed + 3, tl.float16))
+                packed_positions = _buffer(packed + 4, tl.int32)
+                packed_stop = _number(holding + 1 + _number(table + at.TABLE_HEADS) + head) * PAGE
+                for start in range(first, tl.minimum(packed_stop, stop), PAGE):
+                    page, in_page = tl.load(page_list + start // PAGE).to(tl.int64), tl.arange(0, PAGE)
+                    unpacked = (
+                        _packed_keys(packed_keys, page, BITS, KEY_SIZE, KEY_BLOCK).to(ELEMENT),
+                        _packed_values(packed_values, page, BITS, VALUE_SIZE, VALUE_BLOCK, VALUE_GROUP).to(ELEMENT),
+                        tl.load(packed_positions + page * PAGE + in_page),
+                        start + in_page,
+                        start + in_page < stop,
+                    )
+                    mixed, peak, total = _absorb(
+                        (mixed, peak, total), asking, rule, tree, unpacked, SOFTCAP, slopes is not None
+                    )
+                first = tl.maximum(first, packed_stop)
+
+            key_pool, value_pool = _buffer(pools + at.EXACT_POOL, ELEMENT), _buffer(pools + at.EXACT_POOL + 1, ELEMENT)
+            position_pool = _buffer(pools + at.EXACT_POOL + 2, tl.int32)
+            for start in range(first, stop, STEP):
+                slots = start + tl.arange(0, STEP)
+                held = slots < stop
+                stored = tl.load(page_list + slots // PAGE, held, 0).to(tl.int64) * PAGE + slots % PAGE
+                exact = (
+                    _load_lines(key_pool, stored, held, KEY_SIZE, KEY_BLOCK),
+                    _load_lines(value_pool, stored, held, VALUE_SIZE, VALUE_BLOCK),
+                    tl.load(position_pool + stored, held, 0),
+                    slots,
+                    held,
+                )
+                mixed, peak, total = _absorb(
+                    (mixed, peak, total), asking, rule, tree, exact, SOFTCAP, slopes is not None
+                )
+
+            total = tl.maximum(total, 1.0)  # the peak alone weighs 1, so this changes only a range with nothing to see
+            mixed = mixed / total[:, None]
+            if splits == 1:
+                _store_lines(output, tokens * QUERY_HEADS + query_heads, is_query, mixed, VALUE_SIZE)
+            else:
+                results = (_number(feed + at.FIRST_PARTIAL) + in_feed * splits + split) * QUERY_HEADS + query_heads
+                _store_lines(partials, results, is_query, mixed, VALUE_SIZE)
+                tl.store(log_totals + results, peak + tl.log(total), is_query)
+
+
+@triton.jit
+def join_splits(
+    table,
+    output,
+    partials,
+    log_totals,
+    QUERY_HEADS: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    VALUE_BLOCK: tl.constexpr,
+    MOST_SPLITS: tl.constexpr,
+):
+    """A program joins the ranges of one token and query head. Tokens that only pad a graph's pass get zeros."""
+    token, head, channels = tl.program_id(0), tl.program_id(1), tl.arange(0, VALUE_BLOCK)
+    own_output = output + (token.to(tl.int64) * QUERY_HEADS + head) * VALUE_SIZE + channels
+    if token >= _number(table + at.TOKEN_COUNT):
+        tl.store(own_output, tl.zeros([VALUE_BLOCK], output.dtype.element_ty), channels < VALUE_SIZE)
+    else:
+        feed = _section(table, at.FEEDS) + _number(_section(table, at.TOKEN_FEEDS) + token) * at.FEED_WIDTH
+        splits, ranges = _number(feed + at.SPLITS), tl.arange(0, MOST_SPLITS)
+        if splits > 1:
+            first = _number(feed + at.FIRST_PARTIAL) + (token - _number(feed + at.FIRST_TOKEN)) * splits
+            results = (first + ranges) * QUERY_HEADS + head
+            logs = tl.load(log_totals + results, ranges < splits, float("-inf"))
+            weights = tl.exp(logs - tl.max(logs, 0))
+            mixed = _load_lines(partials, results, ranges < splits, VALUE_SIZE, VALUE_BLOCK)
+            joined = tl.sum(mixed * weights[:, None], 0) / tl.sum(weights, 0)
+            tl.store(own_output, joined.to(output.dtype.element_ty), channels < VALUE_SIZE)

@@ -1,0 +1,47 @@
+"""Prefill through torch's FlashAttention kernel."""
+
+import torch
+
+from harness.engine.attention import AttentionRule
+from harness.engine.cuda.pass_table import PassTable
+from harness.engine.kv.layout import FeedLayout
+from harness.engine.kv.pages import PAGE
+
+_LARGEST_HEAD = 256
+
+
+def serves(table: PassTable, layer: int, rule: AttentionRule, feed: FeedLayout) -> bool:
+    """Whether this is plain causal attention over exact entries, of which every head has as many."""
+    tables, shape = table.tables, table.tables.shapes[layer]
+    lengths = tables.lengths[layer, feed.seat, : tables.heads[layer, feed.seat]]
+    positions = table.layout.positions[feed.first_token : feed.first_token + feed.tokens]
+    return bool(
+        tables.dtype in (torch.float16, torch.bfloat16)
+        and shape.key_size == shape.value_size <= _LARGEST_HEAD
+        and shape.key_size % 8 == 0
+        and (rule.slopes is None and rule.sinks is None and rule.softcap is None)
+        and (rule.window is None or positions.max() < rule.window)
+        and not (feed.nodes or feed.by_position)
+        and lengths.min() == lengths.max()
+        and not tables.sealed[layer, feed.seat].any()
+    )
+
+
+def attend(
+    table: PassTable, layer: int, scale: float, feed: FeedLayout, queries: torch.Tensor, new: list[torch.Tensor]
+) -> torch.Tensor:
+    """Takes and returns [packed tokens, heads, size]. `new` is the pass's keys and values, which are already stored."""
+    tables, span = table.tables, slice(feed.first_token, feed.first_token + feed.tokens)
+    heads, length = int(tables.heads[layer, feed.seat]), int(tables.lengths[layer, feed.seat, 0])
+    if new and length == feed.tokens:
+        keys, values = (part[span].transpose(0, 1) for part in new)
+    else:
+        pages = table.page_tables[queries.device][layer, feed.seat, :heads, : -(-length // PAGE)].flatten()
+        gathered = (buffer.index_select(0, pages) for buffer in tables.exact[layer].buffers[:2])
+        keys, values = (part.view(heads, -1, part.shape[2])[:, :length] for part in gathered)
+    # This is the call that torch's `causal_lower_right` makes: here `is_causal` aligns the last query with the last
+    # key. That wrapper allocates host memory for queries × keys, and builds a mask where it cannot use flash.
+    mixed, *_ = torch.ops.aten._scaled_dot_product_flash_attention(
+        queries[span].transpose(0, 1)[None], keys[None], values[None], is_causal=True, scale=scale
+    )
+    return mixed[0].transpose(0, 1)

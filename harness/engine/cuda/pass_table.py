@@ -1,0 +1,150 @@
+"""All that the attention kernels know of a pass and its store, as one array of int64 on the GPU.
+
+The array holds the addresses of the pools and the page tables too. So a kernel's arguments are the same for every store
+and every pass, which lets a CUDA graph outlive both.
+
+It starts with a header. One line for each layer follows, and then the sections whose offsets the header gives.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from triton.language import constexpr
+
+from harness.engine.kv.layout import PassLayout
+from harness.engine.kv.pages import pages_for
+from harness.engine.kv.tables import ALL_LAYERS, PageTables
+
+
+def _fields(count: int) -> list[constexpr]:
+    """The places of a record's fields, then its width."""
+    return [constexpr(place) for place in range(count + 1)]
+
+
+# The header: four counts, then the offsets of the sections.
+(
+    TOKEN_COUNT,
+    FEED_COUNT,
+    TABLE_HEADS,
+    TABLE_PAGES,
+    FEEDS,
+    HOLDINGS,  # for each layer and feed: its number of heads, then every head's length, then its packed pages
+    TOKEN_FEEDS,  # each token's feed
+    POSITIONS,
+    NODES,
+    PART_EDGES,  # part n has the pieces from the n-th edge to the next
+    PIECES,
+    HEADER_WIDTH,
+) = _fields(11)
+# A layer: the addresses of its exact pool's buffers, its packed pool's and its page table, then its feeds' most heads.
+EXACT_POOL, PACKED_POOL, PAGE_TABLE, MOST_HEADS, LAYER_WIDTH = map(constexpr, (0, 3, 8, 9, 10))
+# A feed: its FeedLayout, into how many ranges its keys are split, and where the results for those ranges start.
+SEAT, FIRST_TOKEN, TOKENS, FIRST_NODE, NODE_COUNT, IN_ORDER, BY_POSITION, SPLITS, FIRST_PARTIAL, FEED_WIDTH = _fields(9)
+# A piece of work: a tile of a feed's tokens against one range of its keys.
+FEED, TILE_START, SPLIT, PIECE_WIDTH = _fields(3)
+
+LONGEST_SHORT_FEED = 128
+MOST_SPLITS = 64
+_FEWEST_SPLIT_KEYS = 64
+
+_page_tables: WeakKeyDictionary[PageTables, dict[torch.device, torch.Tensor]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How feeds are cut into pieces. A short feed has too few queries to fill a GPU, so its keys are split as well."""
+
+    short_tile: int  # tokens
+    long_tile: int
+    filling_pieces: int  # this many keep the whole GPU busy
+
+    @property
+    def most_partials(self) -> int:
+        """The most pairs of a token and a range of keys, among the feeds that are split."""
+        return self.filling_pieces * self.short_tile
+
+
+class PassTable:
+    """Part 0 has the pieces of all the short feeds. Each long feed is a further part, since flash may take it over."""
+
+    def __init__(self, tables: PageTables, layout: PassLayout, tiling: Tiling) -> None:
+        self.tables, self.layout = tables, layout
+        self.page_tables = tables.derived("cuda page tables", lambda: _updated_page_tables(tables))
+        feeds = np.array(layout.feeds, np.int64)
+        seats, tokens = feeds[:, SEAT.value], feeds[:, TOKENS.value]
+        heads, lengths = tables.heads[:, seats], tables.lengths[:, seats]
+        is_long = tokens > LONGEST_SHORT_FEED
+        self.long_feeds = [layout.feeds[index] for index in np.flatnonzero(is_long)]
+        # The short feeds lie among this many leading tokens.
+        self.short_span = int((feeds[:, FIRST_TOKEN.value] + tokens)[~is_long].max(initial=0))
+
+        tile = np.where(is_long, tiling.long_tile, tiling.short_tile)
+        tiles = -(-tokens // tile)
+        splits = _splits(tiles * ~is_long, lengths.max(axis=(0, 2)), tiling.filling_pieces)
+        partials, counts = tokens * splits * (splits > 1), tiles * splits
+        self.part_sizes = [int(counts[~is_long].sum()), *counts[is_long].tolist()]
+        self._most_heads = heads.max(axis=1)
+        self._sections = [
+            np.column_stack([feeds, splits, partials.cumsum() - partials]),
+            np.concatenate([heads[..., None], lengths, tables.sealed[:, seats]], axis=2),
+            np.repeat(np.arange(len(feeds)), tokens),
+            layout.positions,
+            layout.nodes,
+            np.cumsum([0, *self.part_sizes]),
+            _pieces(is_long.argsort(kind="stable"), counts, splits, tile),
+        ]
+
+    def on_host(self, device: torch.device) -> torch.Tensor:
+        """The array for the layers on this GPU."""
+        tables = self.tables
+        addresses = tables.derived(("cuda addresses", device), lambda: _addresses(tables, self.page_tables[device]))
+        layers = np.column_stack([addresses, self._most_heads])
+        sizes = [section.size for section in self._sections[:-1]]
+        counts = len(self.layout.positions), len(self.layout.feeds), *tables.pages.shape[2:]
+        header = np.array([*counts, *accumulate(sizes, initial=HEADER_WIDTH.value + layers.size)])
+        return torch.from_numpy(np.concatenate([header, layers, *self._sections], axis=None, dtype=np.int64))
+
+
+def _splits(tiles: np.ndarray, lengths: np.ndarray, filling_pieces: int) -> np.ndarray:
+    """Ranges of about equal length in all feeds, so that one long row does not keep the GPU waiting."""
+    keys_in_range = max(-(-int(tiles @ lengths) // filling_pieces), _FEWEST_SPLIT_KEYS)
+    return np.clip(lengths // keys_in_range * (tiles > 0), 1, MOST_SPLITS)
+
+
+def _pieces(order: np.ndarray, counts: np.ndarray, splits: np.ndarray, tile: np.ndarray) -> np.ndarray:
+    feed, counts = np.repeat(order, counts[order]), counts[order]
+    within = np.arange(len(feed)) - np.repeat(counts.cumsum() - counts, counts)
+    return np.column_stack([feed, within // splits[feed] * tile[feed], within % splits[feed]])
+
+
+def _addresses(tables: PageTables, page_table: torch.Tensor) -> np.ndarray:
+    lines = np.zeros((len(tables.shapes), PAGE_TABLE.value + 1), np.int64)
+    for first, pools in ((EXACT_POOL.value, tables.exact), (PACKED_POOL.value, tables.packed)):
+        for line, pool in zip(lines, pools, strict=False):
+            line[first : first + len(pool.buffers)] = [buffer.data_ptr() for buffer in pool.buffers]
+    lines[:, PAGE_TABLE.value] = page_table.data_ptr() + np.arange(len(lines)) * tables.pages[0].nbytes
+    return lines
+
+
+@torch.inference_mode()
+def _updated_page_tables(tables: PageTables) -> dict[torch.device, torch.Tensor]:
+    """A copy of the page tables on each GPU. They run to megabytes, so only what has changed is sent."""
+    copies, seats = _page_tables.setdefault(tables, {}), range(tables.heads.shape[1])
+    stop = pages_for(tables.lengths)
+    places = tables.places(ALL_LAYERS, seats, np.minimum(tables.take_changes()[..., None], stop), stop)
+    changes = torch.from_numpy(np.stack([np.ravel_multi_index(places, tables.pages.shape), tables.pages[places]]))
+    for device in {shape.device for shape in tables.shapes}:
+        if not _has_shape(copies.get(device), tables.pages.shape):
+            copies[device] = torch.from_numpy(tables.pages).to(device, non_blocking=True, copy=True)
+        elif changes.numel():
+            index, pages = changes.to(device, non_blocking=True)
+            copies[device].view(-1).index_copy_(0, index, pages.int())
+    return copies
+
+
+def _has_shape(tensor: torch.Tensor | None, shape: Sequence[int]) -> bool:
+    return tensor is not None and tensor.shape == shape

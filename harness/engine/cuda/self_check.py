@@ -1,0 +1,71 @@
+"""Runs an attention beside the reference on random entries. That also compiles its kernels before any clock starts."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+
+from harness.engine.attention import Attention
+from harness.engine.kv.block import KVShape
+from harness.engine.kv.layout import Feed
+from harness.engine.kv.packing import Packing
+from harness.engine.kv.store import KVStore
+from harness.engine.passes import AttentionLayer
+
+_LONG = [0] * 150
+# Between them: a prompt, a prompt after a cached prefix, one that flash cannot serve, split decoding, and a tree.
+_PASSES = (
+    [Feed(0, _LONG), Feed(1, [0] * 5)],
+    [Feed(0, _LONG), Feed(1, _LONG, by_position=True)],
+    [Feed(0, [0]), Feed(1, [0] * 4, parents=[-1, 0, 0, 1])],
+)
+_MOST_ERROR = 0.02  # relative, in any token's output: rounding to bfloat16 makes about a fifth of this
+
+
+def cause_of(error: Exception) -> str:
+    """One line. Triton's messages start with source code, and give the cause last."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return lines[-1 if type(error).__module__.startswith("triton") else 0]
+
+
+def differs(ours: torch.Tensor, expected: torch.Tensor, most_error: float) -> bool:
+    """Whether any line is further from its expected one than this share of that line's length."""
+    ours, expected = ours.flatten(1).float(), expected.flatten(1).float()
+    return not ((ours - expected).norm(dim=1) <= most_error * expected.norm(dim=1)).all()
+
+
+@torch.inference_mode()
+def check_attention(
+    attention: Attention,
+    shapes: Sequence[KVShape],
+    dtype: torch.dtype,
+    layers: Sequence[AttentionLayer],
+    packing: Packing | None = None,
+) -> None:
+    """Raises RuntimeError if it is wrong on any kind of layer."""
+    kinds = {(_kind(layer), shapes[layer.store_layer]): layer for layer in reversed(layers) if layer.stores}
+    for layer in kinds.values():
+        runs = (_outputs(each, shapes, dtype, layer, packing) for each in (attention, Attention()))
+        if any(differs(ours, expected, _MOST_ERROR) for ours, expected in zip(*runs, strict=True)):
+            raise RuntimeError(f"its output in layer {layer.store_layer} differs from the reference's")
+
+
+def _kind(layer: AttentionLayer) -> tuple[object, ...]:
+    rule = layer.rule
+    return layer.query_heads, rule.window, rule.softcap, rule.slopes is None, rule.sinks is None
+
+
+def _outputs(
+    attention: Attention, shapes: Sequence[KVShape], dtype: torch.dtype, layer: AttentionLayer, packing: Packing | None
+) -> Iterator[torch.Tensor]:
+    shape, own = shapes[layer.store_layer], slice(layer.store_layer, layer.store_layer + 1)
+    store = KVStore(shapes, [0, 0], dtype, packing and replace(packing, exact=0))
+    generator = torch.Generator().manual_seed(0)
+    sizes = (layer.query_heads, shape.key_size), (shape.heads, shape.key_size), (shape.heads, shape.value_size)
+    for feeds in _PASSES:
+        layout = store.describe(feeds)
+        store.make_room(layout, own)
+        parts = (torch.randn(1, heads, len(layout.positions), size, generator=generator) for heads, size in sizes)
+        queries, keys, values = (part.to(shape.device, dtype) for part in parts)
+        yield attention.bind(store.tables, layout)(layer.store_layer, layer.rule, queries, keys, values)[0]
+        store.seal(0, own)

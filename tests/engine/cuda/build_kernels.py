@@ -1,0 +1,75 @@
+"""python build_kernels.py CAPABILITY [CASE...]: compiles what the back end launches, and prints a JSON line for each.
+
+It needs a process of its own, since Triton's interpreter replaces the compiler when Triton is imported.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from harness.engine.attention import AttentionRule
+from harness.engine.cuda.attention import PagedAttention
+from harness.engine.kv.block import KVShape
+from harness.engine.kv.layout import Feed
+from harness.engine.kv.packing import Packing
+from harness.engine.kv.store import KVStore
+from harness.engine.passes import AttentionLayer
+
+META = torch.device("meta")
+
+
+def attend(query_heads, kv_heads, key_size, value_size, dtype=torch.bfloat16, bits=None, **rule):
+    shapes, rule = [KVShape(kv_heads, key_size, value_size, META)] * 2, AttentionRule(0.1, **rule)
+    attention = PagedAttention(shapes, dtype, [AttentionLayer(rule, query_heads, 0, True, True)], 132, False)
+    store = KVStore(shapes, [0, 0], dtype, bits and Packing(bits, 32))
+    for layer, counts in enumerate([(1, 4096), (16, 333)]):  # other sizes and layers must not compile again
+        layout = store.describe([Feed(row, [0] * count) for row, count in enumerate(counts)])
+        store.make_room(layout)
+        sizes = (query_heads, key_size), (kv_heads, key_size), (kv_heads, value_size)
+        parts = (torch.empty(1, heads, sum(counts), size, dtype=dtype, device=META) for heads, size in sizes)
+        attention.bind(store.tables, layout)(layer, rule, *parts)
+
+
+CASES = {
+    "llama3": lambda: attend(32, 8, 128, 128),
+    "packed": lambda: attend(16, 16, 128, 128, torch.float16, bits=4, slopes=torch.ones(16)),
+    "gemma": lambda: attend(16, 8, 256, 256, window=4096, softcap=50.0, sinks=torch.ones(16)),
+    "falcon": lambda: attend(71, 1, 64, 64),
+    "deepseek": lambda: attend(16, 16, 192, 128),
+    "float32": lambda: attend(9, 3, 64, 64, torch.float32),
+    "float32_128": lambda: attend(32, 8, 128, 128, torch.float32, bits=2),
+    "wide": lambda: attend(32, 4, 512, 512),
+    "phi": lambda: attend(32, 32, 96, 96, bits=8),
+}
+
+
+def main(capability, *cases):
+    target = GPUTarget("cuda", int(capability), 32)
+    driver = dict(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
+    triton.runtime.driver.set_active(SimpleNamespace(**driver))
+    built = {}
+
+    def build(kernel, grid):
+        def instead_of_running(*arguments, **constants):
+            binary = kernel.warmup(*arguments, grid=grid, **constants)
+            built[binary.hash] = binary
+
+        return instead_of_running
+
+    triton.JITFunction.__getitem__ = build
+    for case in cases or CASES:
+        built.clear()
+        CASES[case]()
+        for binary in built.values():
+            ptx = binary.asm["ptx"].splitlines()
+            wide_copies = sum("cp.async.cg" in line and "0x10" in line for line in ptx)
+            found = dict(case=case, kernel=binary.name, shared=binary.metadata.shared, wide_copies=wide_copies)
+            print(json.dumps(found | dict(cubin=len(binary.asm["cubin"]))), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
