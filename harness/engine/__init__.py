@@ -8,14 +8,15 @@ from harness.engine.cpu.linear import prepack_linears
 from harness.engine.cuda.device import CudaDevice
 from harness.engine.device import CopyLane, Device, Fence
 from harness.engine.drafts import Draft
-from harness.engine.experts import ExpertLayer, Routing, expert_layers
 from harness.engine.generation import generate
 from harness.engine.kv.block import Entries, KVBlock
 from harness.engine.kv.layout import Feed
 from harness.engine.kv.store import KVStore
+from harness.engine.model.experts import ExpertLayer, expert_layers
 from harness.engine.model.loading import ModelSource
 from harness.engine.model.prompts import Prompter
 from harness.engine.passes import Pass
+from harness.engine.routing import Routing
 from harness.engine.sampling import Sampling
 from harness.engine.seams import ContextSource, ExpertSource, Keeper, Proposer, Quantiser, Runtime, Transport, Verdict
 from harness.engine.views import LayerView

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Literal, Protocol, TypeVar
@@ -14,17 +13,18 @@ from harness.core.digest import digest
 from harness.core.errors import require
 from harness.engine.compiled import CompiledDecoder
 from harness.engine.device import Device
-from harness.engine.experts import ExpertRunner, expert_layers, mix_experts, skip_experts
 from harness.engine.kv.block import KVBlock, block_shape
 from harness.engine.kv.layout import Feed
 from harness.engine.kv.packing import Packing
 from harness.engine.kv.store import KVStore
 from harness.engine.model import wiring
+from harness.engine.model.experts import expert_layers
 from harness.engine.model.loading import ModelSource
 from harness.engine.model.probe import HeadCall, Probe
 from harness.engine.model.rotary import LengthDependentRotary
 from harness.engine.model.taps import tapping
 from harness.engine.passes import AfterLayer, ModelCall, Pass, PassCall, PassHooks, Stage
+from harness.engine.routing import ExpertRunner, mix_experts, skip_experts
 
 Owner = TypeVar("Owner")
 
@@ -47,7 +47,7 @@ class Engine:
         self.model = (loader(source, device) if loader else source.load(device)).requires_grad_(False)
         self.config = self.model.config.get_text_config()
         # Names what computed a KV entry: model, revision, dtype and how the weights were loaded.
-        self.fingerprint = digest([asdict(source.settings), str(self.dtype), repr(loader)])[:32]
+        self.fingerprint = digest([source.fingerprint, repr(loader)])[:32]
         self.expert_layers = expert_layers(self.model)
         self.runtimes: Sequence[PassHooks] = ()
         self.warmed_tokens = 0  # the largest batch of prompts that a warm-up has run whole

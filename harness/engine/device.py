@@ -2,7 +2,7 @@
 
 import gc
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from harness.core.errors import require_choice
 from harness.engine.attention import Attention
 from harness.engine.kv.block import KVShape
+from harness.engine.model.experts import ExpertLayer
 from harness.engine.passes import AttentionLayer
 
 
@@ -104,10 +105,25 @@ class Device:
         """For weights that `optimise` leaves alone, such as experts', which must run alike wherever they are kept."""
         return F.linear(states, weight, bias)
 
-    def swiglu(self, states: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor) -> torch.Tensor:
-        """down(silu(gate(states)) * up(states))."""
-        gate, up = self.linear(states, gate_up, None).chunk(2, dim=-1)
-        return self.linear(F.silu(gate) * up, down, None)
+    def expert_dtype(self, layer: ExpertLayer, stored: torch.dtype) -> torch.dtype:
+        """In which dtype to hold experts that a checkpoint has in `stored`: that one, if `run_experts` can read it."""
+        return layer.dtype
+
+    def run_experts(
+        self,
+        layer: ExpertLayer,
+        hidden: torch.Tensor,
+        choices: torch.Tensor,
+        stacks: Mapping[str, torch.Tensor],
+        slots: torch.Tensor | None,
+        outputs: torch.Tensor,
+    ) -> bool:
+        """Fills `outputs`, [tokens, k, size], with each token's chosen experts' results. False if it has no such call.
+
+        `stacks` has a line for each slot. `slots`, on the host, has each expert's slot, or -1 for one that is not to
+        run now. Without it, an expert's slot is its own number.
+        """
+        return False
 
     # How torch.compile is used: its mode, and how often a new size of pass must run before it is timed.
     compile_mode: ClassVar[str | None] = None

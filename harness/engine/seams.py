@@ -7,10 +7,10 @@ import torch
 
 from harness.engine.batch import Batch, Row
 from harness.engine.drafts import Draft
-from harness.engine.experts import Routing
 from harness.engine.kv.block import KVBlock
 from harness.engine.kv.packing import extremes
 from harness.engine.passes import PassHooks
+from harness.engine.routing import Routing
 from harness.engine.views import LayerView
 
 
@@ -54,7 +54,7 @@ class ExpertSource(Runtime):
     needs_whole_rows = False
 
     def run_experts(self, layer: int, routing: Routing) -> None:
-        """Calls `routing.run(expert, weights)` once for each of `routing.experts`. `layer` counts MoE layers."""
+        """Runs each of `routing.experts` once, by `routing.run` or `routing.run_all`. `layer` counts MoE layers."""
         raise NotImplementedError
 
 

@@ -118,6 +118,11 @@ class Scheduler:
             self.counts.waits += 1
         return load
 
+    def is_ready(self, key: int) -> bool:
+        """Whether `acquire` would give a load that has arrived whole."""
+        load = self._requested[key] if self.knobs.early_preempt else self.loads.get(key)
+        return load is not None and load.arrived == self.pieces
+
     def guess(self, layer: int, scores: Sequence[float]) -> None:
         """Queues the best of a layer's experts, by a predictor's scores."""
         policy, first_key = self._pools[layer].policy, layer * self._experts

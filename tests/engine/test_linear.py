@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from harness.core.native import compiler
 from harness.core.paths import shipped
-from harness.engine import Feed
+from harness.engine import Feed, Routing
 from harness.engine.cpu.linear import PackedLinear, plain_linear
-from harness.engine.cpu.linear_kernel import PanelWeights, swiglu, unpacked_product
+from harness.engine.cpu.linear_kernel import PanelWeights, unpacked_product
 from tests.support.running import load_engine, needs_x86, random_prompt, stock_model
 
 SIZES = st.one_of(st.integers(1, 200), st.sampled_from([16, 64, 576, 960]))
@@ -47,33 +47,71 @@ def test_states_of_another_width_are_refused():
 
 
 @needs_x86
-@pytest.mark.parametrize("rows", [1, 2, 5, 6, 7, 13, 25, 64])
-def test_an_expert_gives_a_row_the_same_bits_in_any_company(rows):
+@pytest.mark.parametrize("rows", [1, 2, 5, 6, 7, 13, 25, 64, 900])
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
+def test_experts_give_a_row_the_same_bits_in_any_company_from_any_slots(engine_for, rows, stored):
     torch.manual_seed(rows)
-    states, gate_up, down = 3 * torch.randn(rows, 96), torch.randn(64, 96), torch.randn(96, 32) / 1000
-    gate, up = (states.double() @ gate_up.double().T).chunk(2, dim=-1)
-    together = swiglu(states, gate_up, down)
-    torch.testing.assert_close(together, ((F.silu(gate) * up) @ down.double().T).float(), atol=1e-4, rtol=1e-5)
-    assert together.equal(torch.cat([swiglu(row[None], gate_up, down) for row in states]))
-    assert unpacked_product(states, gate_up).equal(torch.cat([unpacked_product(row[None], gate_up) for row in states]))
-    assert unpacked_product(states[:, :80], gate_up) is None
-    assert swiglu(states, gate_up, down[:, :16].contiguous()) is None
+    engine = engine_for("mixtral")
+    states, choices = 3 * torch.randn(rows, 32), torch.rand(rows, 8).argsort()[:, :2]
+    gate_up, down = torch.randn(8, 64, 32).to(stored), (torch.randn(8, 32, 32) / 1000).to(stored)
+
+    def mixed(rows, run):
+        routing = Routing(
+            engine.device, engine.expert_layers[0], states[rows], choices[rows], torch.eye(2)[[0] * len(states[rows])]
+        )
+        run(routing)
+        return routing.mixed()
+
+    def one_by_one_in_float32(routing):
+        for expert in reversed(routing.experts):
+            routing.run(expert, {"gate_up_proj": gate_up[expert].float(), "down_proj": down[expert].float()})
+
+    def from_reversed_slots(routing):
+        routing.run_all(
+            {"gate_up_proj": gate_up.flip(0), "down_proj": down.flip(0)}, {e: 7 - e for e in routing.experts}
+        )
+
+    together = mixed(slice(None), lambda routing: routing.run_all({"gate_up_proj": gate_up, "down_proj": down}))
+    gate, up = (gate_up.double()[choices[:, 0]] @ states.double()[..., None]).chunk(2, dim=1)
+    expected = (down.double()[choices[:, 0]] @ (F.silu(gate) * up))[..., 0].float()
+    torch.testing.assert_close(together, expected, atol=1e-4, rtol=1e-5)
+    assert together.equal(mixed(slice(None), one_by_one_in_float32))
+    assert together[-1:].equal(mixed(slice(-1, None), from_reversed_slots))
+
+
+@needs_x86
+def test_the_unpacked_product_declines_what_it_cannot_read():
+    states, weight = torch.randn(7, 96), torch.randn(64, 96)
+    assert unpacked_product(states, weight).equal(torch.cat([unpacked_product(row[None], weight) for row in states]))
+    assert unpacked_product(states[:, :80], weight) is None
+
+
+@needs_x86
+def test_a_hook_inside_a_fused_module_still_runs(tiny_model):
+    engine, seen = load_engine(tiny_model()), []
+    block, feeds = engine.model.model.layers[1], [Feed(0, random_prompt(9))]
+    fused = engine.forward(engine.new_store([0]), feeds).logits
+    for child in (block.self_attn.q_proj, block.mlp.act_fn):
+        child.register_forward_hook(lambda module, inputs, output: seen.append(output.shape[1]))
+    torch.testing.assert_close(engine.forward(engine.new_store([0]), feeds).logits, fused, atol=1e-4, rtol=1e-4)
+    assert seen == [9, 9]
 
 
 @pytest.mark.parametrize(("activation", "fused"), [("silu", True), ("gelu", False)])
 def test_only_a_swiglu_expert_is_run_as_one(tiny_model, activation, fused):
     folder = tiny_model("mixtral", hidden_act=activation, intermediate_size=32)
     engine, prompt = load_engine(folder), random_prompt(20)
-    assert {layer.is_swiglu() for layer in engine.expert_layers} == {fused}
+    assert {layer.is_swiglu for layer in engine.expert_layers} == {fused}
     logits = engine.forward(engine.new_store([0]), [Feed(0, prompt)], logits="all").logits
     with torch.no_grad():
         torch.testing.assert_close(logits, stock_model(folder)(torch.tensor([prompt])).logits[0], atol=2e-4, rtol=1e-4)
 
 
 @needs_x86
-@pytest.mark.parametrize("source", ["packed_linear.cpp", "unpacked_linear.cpp", "prefill_attention.cpp"])
+@pytest.mark.parametrize("source", ["packed_linear.cpp", "experts.cpp", "attention.cpp"])
 def test_the_kernels_compile_for_the_width_that_this_processor_does_not_use(source, tmp_path):
     other = "haswell" if torch.backends.cpu.get_cpu_capability() == "AVX512" else "skylake-avx512"
     flags = ["-std=c++17", "-O1", f"-march={other}", "-fopenmp", "-c", "-o", tmp_path / "kernel.o"]
+    flags += ["-DELEMENT=BFloat16", "-DKEY_SIZE=64", "-DVALUE_SIZE=64"]
     done = subprocess.run([*compiler(), *flags, shipped("kernels") / source], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

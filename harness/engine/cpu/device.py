@@ -12,12 +12,14 @@ import torch
 
 from harness.core.errors import UserError
 from harness.engine.attention import Attention
-from harness.engine.cpu import linear_kernel
+from harness.engine.cpu import experts
 from harness.engine.cpu.attention import NativeAttention
+from harness.engine.cpu.blocks import fuse_blocks
 from harness.engine.cpu.linear import plain_linear, prepack_linears
-from harness.engine.cpu.norms import VectorNorm
+from harness.engine.cpu.norms import NativeNorm
 from harness.engine.device import Device, Peak
 from harness.engine.kv.block import KVShape
+from harness.engine.model.experts import ExpertLayer, expert_layers
 from harness.engine.model.norms import fuse_norms
 from harness.engine.passes import AttentionLayer
 
@@ -62,7 +64,10 @@ class CpuDevice(Device, kind="cpu"):
 
     def optimise(self, model: torch.nn.Module) -> None:
         prepack_linears(model)
-        fuse_norms(model, VectorNorm)
+        fuse_norms(model, NativeNorm)
+        fuse_blocks(model)
+        for layer in expert_layers(model):
+            experts.narrow_experts(layer)
 
     def attention(self, shapes: Sequence[KVShape], dtype: torch.dtype, layers: Sequence[AttentionLayer]) -> Attention:
         try:
@@ -74,6 +79,7 @@ class CpuDevice(Device, kind="cpu"):
     def linear(self, states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         return plain_linear(states, weight, bias)
 
-    def swiglu(self, states: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor) -> torch.Tensor:
-        output = linear_kernel.swiglu(states, gate_up, down)
-        return super().swiglu(states, gate_up, down) if output is None else output
+    def expert_dtype(self, layer: ExpertLayer, stored: torch.dtype) -> torch.dtype:
+        return stored if layer.dtype == torch.float32 and experts.kernel_for(layer, stored) else layer.dtype
+
+    run_experts = staticmethod(experts.run_experts)

@@ -137,6 +137,11 @@ class SiblingLinear(torch.nn.Module):
         self._siblings, self._index = siblings, index
 
     @property
+    def packed(self) -> PackedLinear:
+        """This layer and its siblings, side by side."""
+        return self._siblings.packed
+
+    @property
     def weight(self) -> torch.Tensor:
         """An unpacked copy."""
         return self._siblings.packed.weight.split_with_sizes(self._siblings.packed.widths)[self._index]

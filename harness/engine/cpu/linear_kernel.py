@@ -2,6 +2,8 @@
 
 import ctypes
 from collections.abc import Callable
+from math import prod
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,15 +14,15 @@ _PANEL = 64
 _MOST_UNPACKED_ROWS = 64  # past this, oneDNN is as fast
 
 
-def _function(source: str, name: str, tensors: int = 3) -> Callable | None:
-    return x86.kernel(source, name, (ctypes.c_void_p,) * tensors + (ctypes.c_int64,) * 4)
+def _function(source: str, name: str, tensors: int = 3, sizes: int = 4) -> Callable | None:
+    return x86.kernel(source, name, (ctypes.c_void_p,) * tensors + (ctypes.c_int64,) * sizes)
 
 
 def unpacked_product(states: torch.Tensor, weight: torch.Tensor) -> torch.Tensor | None:
     """[rows, inputs] by [outputs, inputs], in float32 on the CPU. None where the kernel does not suit."""
     (rows, inputs), outputs = states.shape, weight.shape[0]
     fits = rows <= _MOST_UNPACKED_ROWS and inputs == weight.shape[1] and not (inputs % 16 or outputs % 4)
-    function = _function("unpacked_linear.cpp", "linear")
+    function = _function("experts.cpp", "linear")
     if not (function and fits and states.dtype == torch.float32 and weight.is_contiguous()):
         return None
     states, output = states.contiguous(), states.new_empty(rows, outputs)
@@ -28,57 +30,52 @@ def unpacked_product(states: torch.Tensor, weight: torch.Tensor) -> torch.Tensor
     return output
 
 
-def swiglu(states: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor) -> torch.Tensor | None:
-    """A whole expert in one call, which spares decoding five of torch's. None where the kernel does not suit."""
-    (rows, size), width = states.shape, down.shape[1]
-    shaped = gate_up.shape == (2 * width, size) and down.shape[0] == size and not (size % 16 or width % 16)
-    plain = all(
-        each.is_cpu and each.dtype == torch.float32 and each.is_contiguous() for each in (states, gate_up, down)
-    )
-    function = plain and shaped and rows <= _MOST_UNPACKED_ROWS and _function("unpacked_linear.cpp", "swiglu", 4)
-    if not function:
-        return None
-    output = torch.empty_like(states)
-    addresses = states.data_ptr(), gate_up.data_ptr(), down.data_ptr(), output.data_ptr()
-    function(*addresses, rows, size, width, torch.get_num_threads())
-    return output
-
-
 class PanelWeights:
     """Float32 weights in the kernel's layout, in 16 bits if that loses nothing, as where the checkpoint had 16."""
 
-    def __init__(self, function: Callable, weight: torch.Tensor) -> None:
-        self._function = function
-        self._outputs, self._inputs = weight.shape
-        padded = F.pad(weight, (0, 0, 0, -self._outputs % _PANEL))
-        self._panels = padded.view(-1, _PANEL, self._inputs).transpose(1, 2).contiguous()
-        self._address, self.itemsize = self._panels.data_ptr(), weight.itemsize
+    def __init__(self, weight: torch.Tensor) -> None:
+        self.dtype, self.itemsize, (self.outputs, self.inputs) = weight.dtype, weight.itemsize, weight.shape
+        type_name = str(weight.dtype).removeprefix("torch.")
+        self._linear: Any = _function("packed_linear.cpp", f"linear_{type_name}")
+        self._swiglu: Any = _function("packed_linear.cpp", f"swiglu_{type_name}", tensors=4, sizes=5)
+        padded = F.pad(weight, (0, 0, 0, -self.outputs % _PANEL))
+        self._panels = padded.view(-1, _PANEL, self.inputs).transpose(1, 2).contiguous()
+        self._address = self._panels.data_ptr()
 
     @classmethod
     def suiting(cls, weight: torch.Tensor) -> "PanelWeights | None":
-        if not _function("packed_linear.cpp", "linear_float32"):
-            return None
-        narrowed = (weight.to(dtype) for dtype in (torch.bfloat16, torch.float16))
-        held = next((each for each in narrowed if _is_exact(each, weight)), weight)
-        function = _function("packed_linear.cpp", f"linear_{str(held.dtype).removeprefix('torch.')}")
-        assert function
-        return cls(function, held)
+        return cls(narrowest(weight)) if _function("packed_linear.cpp", "linear_float32") else None
 
     def unpacked(self) -> torch.Tensor:
-        return self._panels.transpose(1, 2).reshape(-1, self._inputs)[: self._outputs].float()
+        return self._panels.transpose(1, 2).reshape(-1, self.inputs)[: self.outputs].float()
 
     def product(self, states: torch.Tensor) -> torch.Tensor:
-        *leading, inputs = states.shape
-        if inputs != self._inputs or states.dtype != torch.float32 or not states.is_cpu:
-            raise RuntimeError(f"expected rows of {self._inputs} float32 values on the CPU")
-        states, output = states.contiguous(), states.new_empty(*leading, self._outputs)
-        sizes = states.numel() // inputs, inputs, self._outputs, torch.get_num_threads()
-        self._function(states.data_ptr(), self._address, output.data_ptr(), *sizes)
+        states, output, rows = self._operands(states, self.outputs)
+        sizes = rows, self.inputs, self.outputs, torch.get_num_threads()
+        self._linear(states.data_ptr(), self._address, output.data_ptr(), *sizes)
         return output
+
+    def swiglu(self, states: torch.Tensor, down: "PanelWeights") -> torch.Tensor:
+        """down(silu(gate) * up), where these are the weights of the gate and then of up, in the same dtype as down's."""
+        states, output, rows = self._operands(states, down.outputs)
+        sizes = rows, self.inputs, down.inputs, down.outputs, torch.get_num_threads()
+        self._swiglu(states.data_ptr(), self._address, down._address, output.data_ptr(), *sizes)
+        return output
+
+    def _operands(self, states: torch.Tensor, outputs: int) -> tuple[torch.Tensor, torch.Tensor, int]:
+        *leading, inputs = states.shape
+        if inputs != self.inputs or states.dtype != torch.float32 or not states.is_cpu:
+            raise RuntimeError(f"expected rows of {self.inputs} float32 values on the CPU")
+        return states.contiguous(), states.new_empty(*leading, outputs), prod(leading)
+
+
+def narrowest(weight: torch.Tensor) -> torch.Tensor:
+    """A float32 weight in 16 bits if that is exact, or else as it is."""
+    narrowed = (weight.to(dtype) for dtype in (torch.bfloat16, torch.float16))
+    return next((each for each in narrowed if _is_exact(each, weight)), weight)
 
 
 def _is_exact(narrowed: torch.Tensor, weight: torch.Tensor) -> bool:
     """In slices, so that a large layer is not held in float32 twice."""
-    return all(
-        ours.float().equal(theirs) for ours, theirs in zip(narrowed.split(1024), weight.split(1024), strict=True)
-    )
+    slices = (part.flatten(0, -2).split(1024) for part in (narrowed, weight))
+    return all(ours.float().equal(theirs) for ours, theirs in zip(*slices, strict=True))

@@ -1,18 +1,32 @@
-"""On a CPU, torch's own RMS norm is the six operations that it would replace."""
+"""RMS norms in one native call. On a CPU, torch's own is the six operations that it would replace."""
+
+import ctypes
 
 import torch
 
+from harness.engine.cpu import x86
 from harness.engine.model.norms import FusedNorm
 
+_ARGUMENTS = (*[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 3, ctypes.c_double)
 
-class VectorNorm(FusedNorm):
+
+class NativeNorm(FusedNorm):
     def __init__(self, weight: torch.nn.Parameter, epsilon: float) -> None:
         super().__init__(weight, epsilon)
-        self._epsilon = torch.tensor(epsilon)
+        is_plain = weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous()
+        self._kernel = x86.kernel("elementwise.cpp", "rms_norm", _ARGUMENTS) if is_plain else None
 
     def forward(self, states: torch.Tensor) -> torch.Tensor:
-        if states.dtype != torch.float32:
+        (size,) = self._shape
+        if (
+            torch.compiler.is_compiling()
+            or not self._kernel
+            or states.dtype != torch.float32
+            or states.shape[-1] != size
+        ):
             return super().forward(states)
-        length = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
-        scale = torch.addcmul(self._epsilon, length, length, value=1 / self._shape[0]).rsqrt_()
-        return (states * scale).mul_(self.weight)
+        states = states.contiguous()
+        output = torch.empty_like(states)
+        addresses = states.data_ptr(), self._parameters["weight"].data_ptr(), output.data_ptr()  # type: ignore[union-attr]
+        self._kernel(*addresses, states.numel() // size, size, torch.get_num_threads(), self.variance_epsilon)
+        return output

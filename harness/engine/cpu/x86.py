@@ -11,7 +11,9 @@ from harness.core.native import load_library
 
 
 @cache
-def kernel(source: str, name: str, argument_types: tuple[type, ...]) -> Callable | None:
+def kernel(
+    source: str, name: str, argument_types: tuple[type, ...], result_type: type | None = None
+) -> Callable | None:
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         return None
     try:
@@ -19,5 +21,5 @@ def kernel(source: str, name: str, argument_types: tuple[type, ...]) -> Callable
     except UserError as error:
         print(f"note: running more slowly without kernels/{source}: {error}", file=sys.stderr)
         return None
-    function.argtypes, function.restype = argument_types, None
+    function.argtypes, function.restype = argument_types, result_type
     return function

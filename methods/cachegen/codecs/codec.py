@@ -27,7 +27,7 @@ class ModelCard:
         """The id names the weights and config, but not the dtype or device, which a sender need not share."""
         settings = engine.source.settings
         facts = resolve_model(settings)
-        identity = digest([facts.revision, facts.config, settings.random_weights])[:16]
+        identity = digest([facts.weights_id, facts.config, settings.random_weights])[:16]
         return cls(identity, *engine.block_shape)
 
     @property

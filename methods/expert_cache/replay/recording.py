@@ -66,13 +66,14 @@ class _Recorder(ExpertSource):
         # So where all of them fit they are loaded first, and the second round also times the cache's bookkeeping.
         loaded_first = len(run_s) <= self._top_k
         if loaded_first:
-            deque(self._cache.serve(layer, routing), maxlen=0)
+            deque(self._cache.serve(layer, routing, together=False), maxlen=0)
         began = self._now()
-        for expert, slot in self._cache.serve(layer, routing):
+        for slots in self._cache.serve(layer, routing, together=True):
             began = began if loaded_first else self._now()
-            routing.run(expert, self._cache.slots.weights(slot))
+            self._cache.slots.run(routing, slots)
             ended = self._now()
-            run_s[expert], began = ended - began, ended
+            run_s |= dict.fromkeys(slots, (ended - began) / len(slots))
+            began = ended
         self.builder.layer(routing.experts, lead_s, list(run_s.values()))
         self._mark = self._now()
 

@@ -1,5 +1,6 @@
 """The live cache."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from time import perf_counter
@@ -18,6 +19,7 @@ from methods.expert_cache.runtime.predictors import Predictor, RouterPredictor, 
 from methods.expert_cache.runtime.slots import Slots
 from methods.expert_cache.scheduler import Scheduler
 from methods.expert_cache.timeline import Timeline
+from methods.expert_cache.weights.encodings import one_slot
 from methods.expert_cache.weights.slow_tier import SlowTier, pieces_of
 
 
@@ -59,23 +61,29 @@ class CacheRuntime(ExpertSource):
                 next(self._foretold, None) == routing.experts,
                 "cache_policy=min needs a trace of this very run, and the routing has left the one recorded",
             )
-        for expert, slot in self.serve(layer, routing):
-            routing.run(expert, self.slots.weights(slot))
+        for slots in self.serve(layer, routing, together=self._timeline is None):
+            self.slots.run(routing, slots)
 
-    def serve(self, layer: int, routing: Routing) -> Iterator[tuple[int, int]]:
-        """Each chosen expert and its slot, which holds it whole until the next is asked for."""
+    def serve(self, layer: int, routing: Routing, together: bool) -> Iterator[dict[int, int]]:
+        """The chosen experts, each with its slot, which holds it whole until more are asked for.
+
+        With `together`, each comes with all the experts after it that need no wait, so that one call can run them.
+        """
         link, first_key = self._link, layer * self._tier.geometry.experts
-        keys = link.route(layer, routing.experts)
+        keys = deque(link.route(layer, routing.experts))
         if self._stage == "decode":
             self._predictor.routed(layer, routing)
-        for key in keys:
-            load = link.acquire(key)
+        while keys:
+            loads = [link.acquire(keys.popleft())]
+            link.wait_for(loads[0])
+            while together and keys and (load := link.acquire_if_ready(keys[0])):
+                loads.append(load)
+                keys.popleft()
             began = perf_counter()
-            yield key - first_key, load.slot
+            yield {load.key - first_key: load.slot for load in loads}
             if self._timeline:
-                self._timeline.expert(key, began, perf_counter())
-            self.slots.mark_read(load.slot)
-            link.release(load)
+                self._timeline.expert(loads[0].key, began, perf_counter())
+            link.release(loads)
 
     def after_pass(self, current: Pass) -> None:
         self._predictor.after_pass(current)
@@ -115,12 +123,12 @@ class CacheRuntime(ExpertSource):
     def _run_aside(self, layer: int, routing: Routing) -> None:
         """Through a slot that exists only for this call, so that the cache is left as it was."""
         tier = self._tier
-        [slot] = tier.empty_slots(1, self._device)
+        stacks = tier.empty_slots(1, self._device)
+        targets = pieces_of(one_slot(stacks, 0))
         for expert in routing.experts:
-            sources = tier.pieces[layer * tier.geometry.experts + expert]
-            for target, source in zip(pieces_of(slot), sources, strict=True):
+            for target, source in zip(targets, tier.pieces[layer * tier.geometry.experts + expert], strict=True):
                 target.copy_(source, non_blocking=True)
-            routing.run(expert, tier.encoding.decode(slot))
+            tier.encoding.run(routing, stacks, {expert: 0})
 
 
 def smallest_cache(engine: Engine) -> CacheRuntime:

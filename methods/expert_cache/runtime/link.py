@@ -43,16 +43,25 @@ class InlineLink:
         return self._scheduler.route(layer, experts)
 
     def acquire(self, key: int) -> Load:
-        """Returns once the expert is whole."""
-        load = self._scheduler.acquire(key)
-        while load.arrived < self._scheduler.pieces:
+        """Pins the expert's slot, which may not be filled yet."""
+        return self._scheduler.acquire(key)
+
+    def acquire_if_ready(self, key: int) -> Load | None:
+        """Pins the expert's slot only if the expert can run with no wait."""
+        return self._scheduler.acquire(key) if self._scheduler.is_ready(key) else None
+
+    def is_whole(self, load: Load) -> bool:
+        return load.arrived == self._scheduler.pieces
+
+    def wait_for(self, load: Load) -> None:
+        while not self.is_whole(load):
             transfer = self._scheduler.next_transfer()
             assert transfer is not None
             self._carry_out(transfer)
-        return load
 
-    def release(self, load: Load) -> None:
-        load.pinned = False
+    def release(self, loads: Sequence[Load]) -> None:
+        for load in loads:
+            load.pinned = False
 
     def end_batch(self) -> dict[str, Counts]:
         return self._scheduler.end_batch()
@@ -106,18 +115,26 @@ class BackgroundLink(InlineLink):
 
     def acquire(self, key: int) -> Load:
         with self._lock:
-            load = self._scheduler.acquire(key)
-            if load.arrived < self._scheduler.pieces:
-                began, self._wanted = perf_counter(), load
-                self._wake()
-                self._progress.wait_for(lambda: load.arrived == self._scheduler.pieces or self._failure)
-                self._stalled(began)
             self._raise_failure()
+            load = self._scheduler.acquire(key)
+            self._wake()
         return load
 
-    def release(self, load: Load) -> None:
+    def acquire_if_ready(self, key: int) -> Load | None:
         with self._lock:
-            load.pinned = False
+            return super().acquire_if_ready(key)
+
+    def wait_for(self, load: Load) -> None:
+        with self._lock:
+            if not self.is_whole(load):
+                began, self._wanted = perf_counter(), load
+                self._progress.wait_for(lambda: self.is_whole(load) or self._failure)
+                self._stalled(began)
+            self._raise_failure()
+
+    def release(self, loads: Sequence[Load]) -> None:
+        with self._lock:
+            super().release(loads)
             self._wake()
 
     def end_batch(self) -> dict[str, Counts]:

@@ -1,8 +1,10 @@
 """The fast tier: a fixed pool of slots, which is all that an expert's computation reads."""
 
-from harness.engine import Device
+from collections.abc import Mapping
+
+from harness.engine import Device, Routing
 from methods.expert_cache.scheduler import Transfer
-from methods.expert_cache.weights.encodings import Tensors
+from methods.expert_cache.weights.encodings import one_slot
 from methods.expert_cache.weights.slow_tier import SlowTier, pieces_of
 
 
@@ -12,8 +14,8 @@ class Slots:
     def __init__(self, tier: SlowTier, count: int, device: Device) -> None:
         self._tier, self._device = tier, device
         self._lane = device.copy_lane()
-        self._slots = tier.empty_slots(count, device)
-        self._targets = [pieces_of(slot) for slot in self._slots]
+        self._stacks = tier.empty_slots(count, device)
+        self._targets = [pieces_of(one_slot(self._stacks, slot)) for slot in range(count)]
         self._last_read = [device.fence()] * count
 
     def fill(self, transfer: Transfer, overlap: bool) -> None:
@@ -24,13 +26,14 @@ class Slots:
             copied = self._lane.copy(self._targets[slot][piece], sources[piece], after)
         copied.wait()
 
-    def weights(self, slot: int) -> Tensors:
-        return self._tier.encoding.decode(self._slots[slot])
-
-    def mark_read(self, slot: int) -> None:
-        self._last_read[slot] = self._device.fence()
+    def run(self, routing: Routing, slots: Mapping[int, int]) -> None:
+        """Computes these experts, each from its slot."""
+        self._tier.encoding.run(routing, self._stacks, slots)
+        fence = self._device.fence()
+        for slot in slots.values():
+            self._last_read[slot] = fence
 
     def free(self) -> None:
         """At once: the runtime's hooks make cycles, which would keep the memory until the next collection."""
-        self._slots.clear()
+        self._stacks.clear()
         self._targets.clear()

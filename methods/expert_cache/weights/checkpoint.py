@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from copy import deepcopy
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,12 @@ class Checkpoint:
     @property
     def names(self) -> list[str]:
         return [*self._stored, *self._parts]
+
+    def dtype(self, name: str) -> torch.dtype | None:
+        """The type in which the named tensor is stored, or None if it is absent or its parts differ."""
+        parts = [self._stored[name]] if name in self._stored else chain(*self._parts.get(name, {}).values())
+        types = {part.dtype for part in parts}
+        return types.pop() if len(types) == 1 else None
 
     def read(self, name: str) -> dict[str, torch.Tensor]:
         """The named tensor, and any others that its conversion gives."""

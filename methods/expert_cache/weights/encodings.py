@@ -9,10 +9,14 @@ from typing import Any
 import torch
 
 from harness.core.errors import require
-from harness.engine import Device
+from harness.engine import Device, Routing
 
 _BLOCK = 64  # weights that share a scale
 Tensors = dict[str, torch.Tensor]
+
+
+def one_slot(stacks: Tensors, slot: int) -> Tensors:
+    return {name: stack[slot] for name, stack in stacks.items()}
 
 
 def import_bitsandbytes() -> Any:
@@ -38,10 +42,14 @@ class Encoding:
         return {name: torch.empty(shape, dtype=self._dtype, device="meta") for name, shape in self._shapes.items()}
 
     def encode(self, weights: Tensors, device: Device) -> Tensors:
-        return weights
+        return {name: weight.to(self._dtype) for name, weight in weights.items()}
 
     def decode(self, slot: Tensors) -> Tensors:
         return slot
+
+    def run(self, routing: Routing, stacks: Tensors, slots: Mapping[int, int]) -> None:
+        """Computes these experts from their slots."""
+        routing.run_all(stacks, slots)
 
 
 class Quantised(Encoding):
@@ -76,6 +84,11 @@ class Quantised(Encoding):
 
     def decode(self, slot: Tensors) -> Tensors:
         return {name: self._expand(slot, name) if name in self._matrices else slot[name] for name in self._shapes}
+
+    def run(self, routing: Routing, stacks: Tensors, slots: Mapping[int, int]) -> None:
+        """One at a time, so that only one is ever expanded."""
+        for expert, slot in slots.items():
+            routing.run(expert, self.decode(one_slot(stacks, slot)))
 
     def _expand(self, slot: Tensors, name: str) -> torch.Tensor:
         codes, scales = slot[name], slot[f"{name}_scales"]

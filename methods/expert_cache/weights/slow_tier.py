@@ -29,10 +29,9 @@ class SlowTier:
     layout: Tensors  # a slot's tensors, on the meta device
     pieces: list[list[torch.Tensor]]  # by key; flat, and in the order of `pieces_of`
 
-    def empty_slots(self, count: int, device: Device) -> list[Tensors]:
-        """Zeroed, so that their pages are mapped before any copy is timed."""
-        stacks = {name: like.new_zeros(count, *like.shape, device=device.torch) for name, like in self.layout.items()}
-        return [{name: stack[slot] for name, stack in stacks.items()} for slot in range(count)]
+    def empty_slots(self, count: int, device: Device) -> Tensors:
+        """Each tensor with a line for each slot. Zeroed, so that their pages are mapped before any copy is timed."""
+        return {name: like.new_zeros(count, *like.shape, device=device.torch) for name, like in self.layout.items()}
 
 
 def pieces_of(tensors: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
@@ -50,9 +49,6 @@ def load_offloaded(source: ModelSource, device: Device, bits: int | None) -> Pre
     shapes = [{name: getattr(layer.module, name).shape for name in layer.weight_names} for layer in layers]
     require(all(shape == shapes[0] for shape in shapes), "the expert cache needs all MoE layers to be of one shape")
     routed = {f"{layer.name}.{name}" for layer in layers for name in layer.weight_names}
-    like = layers[0].weights(0)
-    encoding = Encoding(like, source.dtype) if bits is None else Quantised(like, source.dtype, bits)
-    layout = encoding.layout()
     top_k = next((k for key in _TOP_K_KEYS if (k := getattr(model.config.get_text_config(), key, None))), 1)
 
     checkpoint = None if source.settings.random_weights else Checkpoint(source.checkpoint_folder(), model)
@@ -60,6 +56,12 @@ def load_offloaded(source: ModelSource, device: Device, bits: int | None) -> Pre
         source.fill_randomly(model, device, skip=routed.__contains__)
     else:
         _fill_dense(model, checkpoint, routed, source.dtype, device)
+
+    stored = {checkpoint.dtype(name) if checkpoint else getattr(source.config, "dtype", None) for name in routed}
+    held = device.expert_dtype(layers[0], (stored.pop() if len(stored) == 1 else None) or source.dtype)
+    like = layers[0].weights(0)
+    encoding = Encoding(like, held) if bits is None else Quantised(like, source.dtype, bits)
+    layout = encoding.layout()
 
     def stacked(name: str) -> torch.Tensor:
         if checkpoint is None:

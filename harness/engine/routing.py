@@ -1,0 +1,142 @@
+"""Computes a layer's routed experts from whatever weights they are handed."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from itertools import accumulate
+from typing import Protocol, runtime_checkable
+
+import torch
+
+from harness.engine.blame import broken_rule, describe
+from harness.engine.device import Device
+from harness.engine.model.experts import ExpertLayer
+
+Weights = Mapping[str, torch.Tensor]
+
+
+class Routing:
+    """One layer's routing decision for a pass. Its experts may run in any order, alone or together."""
+
+    def __init__(
+        self,
+        device: Device,
+        layer: ExpertLayer,
+        hidden: torch.Tensor,
+        choices: torch.Tensor,
+        shares: torch.Tensor,
+        runner: object = None,
+    ) -> None:
+        self.hidden = hidden  # [packed tokens, hidden size]: the router's input
+        self.choices = choices  # [packed tokens, k]
+        self.shares = shares  # [packed tokens, k]
+        self._device, self._layer, self._runner = device, layer, runner
+        self._outputs = hidden.new_empty(*choices.shape, hidden.shape[1])
+        self._done: set[int] | None = set()  # None once all have run
+
+    @cached_property
+    def experts(self) -> list[int]:
+        """The chosen experts, distinct and ascending. On a GPU, asking for them waits for the router."""
+        chosen = self.choices if self.choices.shape[0] == 1 else self.choices.unique()[None]
+        return sorted(chosen.tolist()[0])
+
+    def run(self, expert: int, weights: Weights) -> None:
+        """Computes one expert from weights as `ExpertLayer.weights` gives. On a GPU the work is only queued."""
+        self._check(weights, stacked=False)
+        self.run_all({name: weights[name][None] for name in self._layer.weight_names}, {expert: 0})
+
+    def run_all(self, stacks: Weights, slots: Mapping[int, int] | None = None) -> None:
+        """Computes several experts in one call, which is quicker. Each tensor in `stacks` has a line for each slot.
+
+        `slots` names the experts to compute, each with its slot. Without it, all are computed, and an expert's slot is
+        its own number, as in `ExpertLayer.stacks`.
+        """
+        if self._runner is not None:
+            self._check(stacks, stacked=True)
+            self._check_slots(slots, len(stacks["down_proj"]))
+        table = None if slots is None else torch.tensor([slots.get(each, -1) for each in range(self._layer.count)])
+        if not self._device.run_experts(self._layer, self.hidden, self.choices, stacks, table, self._outputs):
+            for expert in self.experts if slots is None else slots:
+                slot = expert if slots is None else slots[expert]
+                self._run_in_steps(expert, {name: stack[slot].to(self.hidden.dtype) for name, stack in stacks.items()})
+        self._done = None if slots is None or self._done is None else self._done | slots.keys()
+
+    def mixed(self) -> torch.Tensor:
+        """Each token's experts' outputs, weighted by their shares."""
+        if self._done is not None and (skipped := [expert for expert in self.experts if expert not in self._done]):
+            raise broken_rule(self._runner, f"run_experts must run each of routing.experts, but left out {skipped}")
+        return torch.bmm(self.shares.to(self.hidden.dtype).unsqueeze(1), self._outputs).squeeze(1)
+
+    def _run_in_steps(self, expert: int, weights: Weights) -> None:
+        module, pairs = self._layer.module, self._pairs[expert]
+        states = self.hidden.index_select(0, pairs // self.choices.shape[1])
+        if module.has_gate:
+            states = module._apply_gate(self._project(states, weights, "gate_up_proj"))
+        else:
+            states = module.act_fn(self._project(states, weights, "up_proj"))
+        states = self._project(states, weights, "down_proj")
+        if getattr(module, "has_post_expert_norm", False):
+            states = module._apply_post_expert_norm(states, self.choices.new_full((len(states),), expert))
+        self._outputs.flatten(0, 1).index_copy_(0, pairs, states.to(self._outputs.dtype))
+
+    @cached_property
+    def _pairs(self) -> dict[int, torch.Tensor]:
+        """By expert, its places among the flattened choices."""
+        ordered, order = self.choices.reshape(-1).sort(stable=True)
+        experts, counts = (part.tolist() for part in ordered.unique_consecutive(return_counts=True))
+        spans = zip(experts, counts, accumulate(counts), strict=True)
+        return {expert: order[stop - count : stop] for expert, count, stop in spans}
+
+    def _project(self, states: torch.Tensor, weights: Weights, name: str) -> torch.Tensor:
+        bias = weights.get(f"{name}_bias")
+        if self._layer.module.is_transposed:
+            return states @ weights[name] if bias is None else torch.addmm(bias, states, weights[name])
+        return self._device.linear(states, weights[name], bias)
+
+    def _check(self, weights: object, stacked: bool) -> None:
+        for name, shape in self._layer.shapes.items():
+            weight = weights.get(name) if isinstance(weights, Mapping) else weights
+            if not (
+                isinstance(weights, Mapping) and isinstance(weight, torch.Tensor) and weight.shape[stacked:] == shape
+            ):
+                rule = f"an expert's weights need '{name}' with the shape {list(shape)}, not {describe(weight)}"
+                raise broken_rule(self._runner, rule)
+            if weight.device != self.hidden.device:
+                raise broken_rule(
+                    self._runner, f"an expert's weights must be on {self.hidden.device}, not {weight.device}"
+                )
+
+    def _check_slots(self, slots: Mapping[int, int] | None, count: int) -> None:
+        if slots is None and count != self._layer.count:
+            raise broken_rule(self._runner, f"without slots, stacks must hold all {self._layer.count} experts")
+        for expert, slot in (slots or {}).items():
+            if expert not in self.experts or not 0 <= slot < count:
+                raise broken_rule(self._runner, f"only routing.experts can run, from slots below {count}, not {expert}")
+
+
+@runtime_checkable
+class ExpertRunner(Protocol):
+    """What the engine knows of the `ExpertSource` seam."""
+
+    def run_experts(self, layer: int, routing: Routing) -> None: ...
+
+
+def mix_experts(
+    device: Device,
+    runner: ExpertRunner | None,
+    index: int,
+    layer: ExpertLayer,
+    hidden: torch.Tensor,
+    choices: torch.Tensor,
+    shares: torch.Tensor,
+) -> torch.Tensor:
+    """One layer's output. Without a runner, the experts' weights are the model's own."""
+    routing = Routing(device, layer, hidden, choices, shares, runner)
+    if runner is None:
+        routing.run_all(layer.stacks())
+    else:
+        runner.run_experts(index, routing)
+    return routing.mixed()
+
+
+def skip_experts(hidden: torch.Tensor, _choices: torch.Tensor, _shares: torch.Tensor) -> torch.Tensor:
+    return torch.zeros_like(hidden)
