@@ -88,10 +88,34 @@ def test_preparation_stays_off_the_clock_and_modelled_time_goes_on_it(engine_for
     assert [(row.first_token_s, row.last_token_s) for row in batch.rows] == [(7.5, 10.5), (7.5, 8.5)]
 
 
-def test_logits_that_are_not_finite_give_an_error_and_no_tokens(engine_for):
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(0.8, 0.9)])
+def test_logits_that_are_not_finite_fail_their_own_row_alone(engine_for, sampling):
     class Overflow(Runtime):
         def after_pass(self, current):
-            current.logits[0, 5] = torch.nan
+            if current.stage == "decode" and current.feeds[0].row == 0:
+                current.logits[0, 5] = torch.nan
 
-    with pytest.raises(FloatingPointError):
-        generate(engine_for(), [Request([1], 3)], [Overflow()])
+    requests = [Request([1], 4), Request([2], 4)]
+    failed, other = generate(engine_for(), requests, [Overflow()], sampling).rows
+    assert (len(failed.output), failed.error) == (1, "the model's logits are not finite in torch.float32")
+    assert (other.output, other.error) == (outputs(engine_for(), requests, sampling=sampling)[1], None)
+
+
+@pytest.mark.parametrize("sampling", [Sampling(1e-40), Sampling(1e-19), Sampling(1.0, 1e-60)])
+def test_a_vanishing_temperature_or_top_p_is_greedy(engine_for, sampling):
+    requests = [Request(random_prompt(10), 8)]
+    assert outputs(engine_for(), requests, sampling=sampling) == outputs(engine_for(), requests)
+
+
+def test_stop_text_is_found_without_decoding_the_whole_output_again(engine_for):
+    tokenizer, decoded = engine_for().source.tokenizer, []
+
+    class Counting:
+        def decode(self, tokens, **options):
+            decoded.append(len(tokens))
+            return tokenizer.decode(tokens, **options)
+
+    row = Row(0, Request([1], 900, stop=("é.",)), 0, Counting())
+    row.commit(tokenizer.encode("a" * 500 + "é.b"))
+    assert (row.finish_reason, len(row.output)) == ("stop", 503)
+    assert sum(decoded) < 7 * 503

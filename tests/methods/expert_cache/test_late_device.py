@@ -61,12 +61,16 @@ def reads(engine, resident, knobs, device):
         runtime.before_pass(SimpleNamespace(stage="decode"))
         for layer, truth in enumerate(resident.expert_layers):
 
-            def run(expert, weights, truth=truth):
-                wanted = truth.weights(expert)
-                device.compute.queue(lambda: found.append(all(torch.equal(weights[n], wanted[n]) for n in wanted)))
+            def run_all(stacks, slots, truth=truth):
+                def check(expert, slot):
+                    found.append(
+                        all(stacks[name][slot].equal(wanted) for name, wanted in truth.weights(expert).items())
+                    )
+
+                device.compute.queue(lambda: [check(*each) for each in slots.items()])
 
             experts = sorted(chance.sample(range(8), 3))
-            runtime.run_experts(layer, SimpleNamespace(experts=experts, hidden=torch.randn(1, 32), run=run))
+            runtime.run_experts(layer, SimpleNamespace(experts=experts, hidden=torch.randn(1, 32), run_all=run_all))
     runtime.end_batch()
     device.fence().wait()
     runtime.close()
