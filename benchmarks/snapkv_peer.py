@@ -1,11 +1,7 @@
 """SnapKV against kvpress's: the same model, prompt, budget, torch build and threads."""
 
 import json
-import site
 import subprocess
-import sys
-import sysconfig
-import venv
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,9 +9,8 @@ import torch
 
 from benchmarks.comparison import Comparison, alternate
 from benchmarks.long_prompt import PROMPT_TOKENS, LongPrompt, stage_times
-from harness.core.digest import digest
+from benchmarks.peers import peer_python
 from harness.core.errors import require
-from harness.core.paths import user_cache
 from harness.engine import Request
 from methods.snapkv import SnapKV
 
@@ -25,7 +20,7 @@ _NEW_TOKENS = 24
 
 
 def run(data: Path) -> Iterator[Comparison]:
-    python, setup = peer_python(), LongPrompt(data)
+    python, setup = peer_python(_KVPRESS), LongPrompt(data)
     keeper, outputs = _KNOBS.start(setup.job), set()
     folder = setup.job.source.checkpoint_folder()
     script = Path(__file__).with_name("kvpress_worker.py")
@@ -54,20 +49,3 @@ def run(data: Path) -> Iterator[Comparison]:
         raise AssertionError("SnapKV and kvpress gave different tokens")
     for stage, target in (("prefill", 1.0), ("decode", 1.5)):
         yield Comparison(stage, "ms", times["ours"][stage], _KVPRESS, times["theirs"][stage], target=target)
-
-
-def peer_python() -> Path:
-    """kvpress pins an older transformers, so it gets an environment of its own, laid over this one for its torch."""
-    folder = user_cache("peers") / f"kvpress-{digest([_KVPRESS, sys.prefix, torch.__version__])[:12]}"
-    paths = sysconfig.get_paths("venv", vars={"base": folder, "platbase": folder})
-    python, ready = Path(paths["scripts"]) / "python", folder / "ready"
-    if not ready.exists():
-        venv.create(folder, clear=True, symlinks=True, with_pip=True)
-        # That transformers fails on a newer release of its optional `kernels` package, which a CPU never uses.
-        lines = [*site.getsitepackages(), "import sys; sys.modules['kernels'] = None"]
-        (Path(paths["purelib"]) / "underlying.pth").write_text("\n".join(lines), encoding="utf-8")
-        pins = [_KVPRESS, f"torch=={torch.__version__}"]
-        install = [str(python), "-m", "pip", "install", "--quiet", "--no-warn-conflicts", *pins]
-        require(subprocess.run(install).returncode == 0, f"cannot install {_KVPRESS}: pip's error is above")
-        ready.touch()
-    return python

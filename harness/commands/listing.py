@@ -7,6 +7,7 @@ from typing import Any
 
 from harness.commands.hydra.source import HydraSource
 from harness.core import registry
+from harness.core.backend_config import BACKENDS
 from harness.core.errors import UserError, require_choice
 from harness.plan.config import defaults
 from harness.plan.expansion import expand_sweep
@@ -58,6 +59,11 @@ def _datasets(source: HydraSource) -> Iterator[Entry]:
         )
 
 
+def _backends(_: HydraSource) -> Iterator[Entry]:
+    for name, backend in BACKENDS.items():
+        yield name, _summary(backend), _knobs("backend", backend)
+
+
 def _methods(_: HydraSource) -> Iterator[Entry]:
     yield BASELINE, "The baseline. Other methods can be joined: method=a+b.", []
     for name, method in registry.methods().items():
@@ -101,6 +107,7 @@ _TOPICS: dict[str, tuple[str, Callable[[HydraSource], Iterator[Entry]]]] = {
     "models": ("model", _models),
     "datasets": ("dataset", _datasets),
     "methods": ("method", _methods),
+    "backends": ("backend", _backends),
     "scorers": ("dataset.scorer", _scorers),
     "sweeps": ("sweep", _sweeps),
 }

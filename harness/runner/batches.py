@@ -49,7 +49,8 @@ class BatchRunner:
 
     def repeat(self, repeat: int, first: int = 0) -> Iterator[Measured]:
         """One pass over the batches, from the `first` on."""
-        self.backend.reset()
+        for backend in filter(None, (self.backend, self.baseline)):
+            backend.reset()
         guard, elapsed_s = self.supervision.guard, 0.0
         for number in range(first, self.count):
             run = partial(self._measure, number, self.requests(number), baseline_first=(repeat + number) % 2 == 0)

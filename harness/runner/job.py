@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.backends.base import Backend
+from harness.core.backend_config import BackendConfig
 from harness.core.dataset import Sample, Scalar
 from harness.core.errors import require
 from harness.core.method import Seam
@@ -149,8 +150,10 @@ class Job:
                 backend = self._engine_backend(engine, stack)
                 baseline = self._baseline(model_is_plain=model_state(engine.model) == plain)
             else:
-                opened = open_backend(point.backend, point.workload, self.source, self.requests, self._models.spread)
-                backend, baseline, began = stack.enter_context(opened), None, time.perf_counter()
+                backend, began = self._other_backend(point.backend, stack), time.perf_counter()
+                baseline = None
+                if point.workload.interleave and point.id != point.baseline_id:
+                    baseline = self._loaded(self._other_backend(point.backend.for_baseline(), stack))
             runner = BatchRunner(
                 self._loaded(backend),
                 baseline,
@@ -182,6 +185,10 @@ class Job:
         # A method that loads the weights its own way leaves no plain model to compare with.
         is_lossy = any(not (method.lossless or method.loader()) for method in point.methods)
         return EngineBackend(engine, point.workload, runtimes, compares=point.workload.kl and is_lossy)
+
+    def _other_backend(self, config: BackendConfig, stack: ExitStack) -> Backend:
+        opened = open_backend(config, self.point.workload, self.source, self.requests, self._models.spread)
+        return stack.enter_context(opened)
 
     def _loaded(self, backend: Backend) -> Backend:
         return UnderLoad(backend, self.point.workload) if self.point.workload.under_load else backend
