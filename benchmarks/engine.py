@@ -23,18 +23,23 @@ _CASES = {
     "HuggingFaceTB/SmolLM2-360M-Instruct": [(_SHORT, 1.4), (_LONG, 1.8)],
     "ibm-granite/granite-3.1-1b-a400m-instruct": [(_SHORT, 1.3)],
 }
+MODELS = list(_CASES)
+
+
+def report_prompt(source: ModelSource, data: Path, length: int) -> Sequence[int]:
+    report = next(iter(read_rows(data / "longbench" / "gov_report.jsonl", ["context"]))).text("context")
+    sample = Sample("report", "\n\nSummarise this report.", report)
+    return Prompter(source, Workload(max_prompt_tokens=length)).request(sample).prompt[-length:]
 
 
 def run(data: Path) -> Iterator[Comparison]:
-    report = next(iter(read_rows(data / "longbench" / "gov_report.jsonl", ["context"]))).text("context")
-    sample = Sample("report", "\n\nSummarise this report.", report)
     bandwidth = _read_bandwidth()
     yield Comparison("memory read bandwidth", "GB/s", bandwidth / 1e9)
     for model_id, cases in _CASES.items():
         source = ModelSource(ModelConfig(model_id))
         engine, stock = Engine(source, Device()), source.load(Device())
         for length, target in cases:
-            prompt = Prompter(source, Workload(max_prompt_tokens=length)).request(sample).prompt[-length:]
+            prompt = report_prompt(source, data, length)
             name = f"{model_id.split('/')[1]}, {length} tokens"
             times = against_generate(engine, stock, prompt, rounds=5 if length == _SHORT else 3)
             yield from comparisons(name, times, target)
@@ -111,9 +116,9 @@ def _read_bandwidth() -> float:
 def _bytes_read_per_token(engine: Engine, stock: Any, length: int) -> float:
     """The weights that a token uses, as the engine holds them, and its KV.
 
-    These models tie their embedding to their output layer, and all their linear layers are held alike.
+    These models tie their embedding to their output layer, and all their weights are held alike.
     """
     used_share = engine.config.num_experts_per_tok / engine.expert_layers[0].count if engine.expert_layers else 0
     held_share = engine.model.lm_head.packed.itemsize / 4
-    weights = sum(weight.nbytes * (used_share if weight.dim() == 3 else held_share) for weight in stock.parameters())
+    weights = sum(weight.nbytes * (used_share if weight.dim() == 3 else 1) for weight in stock.parameters()) * held_share
     return weights + length * engine.layers * engine.kv_heads * (engine.key_size + engine.value_size) * 4

@@ -81,6 +81,10 @@ class Device:
         """Host memory, pinned where there is a GPU to copy to."""
         return torch.empty(tuple(shape), dtype=dtype)
 
+    def weight_tensor(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """Memory on the device for weights, of the kind that the model's own are in."""
+        return torch.empty(tuple(shape), dtype=dtype, device=self.torch)
+
     def release(self) -> None:
         """Hands freed memory back to the system, so that it is not counted in a later peak."""
         gc.collect()

@@ -108,7 +108,7 @@ def test_only_a_swiglu_expert_is_run_as_one(tiny_model, activation, fused):
 
 
 @needs_x86
-@pytest.mark.parametrize("source", ["packed_linear.cpp", "experts.cpp", "attention.cpp"])
+@pytest.mark.parametrize("source", ["dense.cpp", "experts.cpp", "attention.cpp"])
 def test_the_kernels_compile_for_the_width_that_this_processor_does_not_use(source, tmp_path):
     other = "haswell" if torch.backends.cpu.get_cpu_capability() == "AVX512" else "skylake-avx512"
     flags = ["-std=c++17", "-O1", f"-march={other}", "-fopenmp", "-c", "-o", tmp_path / "kernel.o"]

@@ -12,7 +12,7 @@ import torch
 
 from harness.core.errors import UserError
 from harness.engine.attention import Attention
-from harness.engine.cpu import experts
+from harness.engine.cpu import experts, huge_pages
 from harness.engine.cpu.attention import NativeAttention
 from harness.engine.cpu.blocks import fuse_blocks
 from harness.engine.cpu.linear import plain_linear, prepack_linears
@@ -35,6 +35,9 @@ class CpuDevice(Device, kind="cpu"):
             # Otherwise each layer's activations go back to the system, and are faulted in again by the next.
             _GLIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
             _GLIBC.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+    def weight_tensor(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return huge_pages.empty(shape, dtype)
 
     def trim_heap(self) -> None:
         if _GLIBC:

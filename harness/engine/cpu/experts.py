@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from harness.engine.cpu import x86
+from harness.engine.cpu import huge_pages, x86
 from harness.engine.cpu.linear_kernel import narrowest
 from harness.engine.model.experts import ExpertLayer
 
@@ -30,7 +30,7 @@ def narrow_experts(layer: ExpertLayer) -> None:
     narrowed = {name: narrowest(stack.detach()) for name, stack in stacks.items()}
     if len({stack.dtype for stack in narrowed.values()}) == 1:
         for name, stack in narrowed.items():
-            setattr(layer.module, name, torch.nn.Parameter(stack, requires_grad=False))
+            setattr(layer.module, name, torch.nn.Parameter(huge_pages.copy_of(stack), requires_grad=False))
 
 
 def run_experts(

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from harness.engine.cpu import x86
+from harness.engine.cpu import huge_pages, x86
 
 _PANEL = 64
 _MOST_UNPACKED_ROWS = 64  # past this, oneDNN is as fast
@@ -35,16 +35,16 @@ class PanelWeights:
 
     def __init__(self, weight: torch.Tensor) -> None:
         self.dtype, self.itemsize, (self.outputs, self.inputs) = weight.dtype, weight.itemsize, weight.shape
-        type_name = str(weight.dtype).removeprefix("torch.")
-        self._linear: Any = _function("packed_linear.cpp", f"linear_{type_name}")
-        self._swiglu: Any = _function("packed_linear.cpp", f"swiglu_{type_name}", tensors=4, sizes=5)
+        self.type_name = type_name = str(weight.dtype).removeprefix("torch.")
+        self._linear: Any = _function("dense.cpp", f"linear_{type_name}")
+        self._swiglu: Any = _function("dense.cpp", f"swiglu_{type_name}", tensors=4, sizes=5)
         padded = F.pad(weight, (0, 0, 0, -self.outputs % _PANEL))
-        self._panels = padded.view(-1, _PANEL, self.inputs).transpose(1, 2).contiguous()
-        self._address = self._panels.data_ptr()
+        self._panels = huge_pages.copy_of(padded.view(-1, _PANEL, self.inputs).transpose(1, 2))
+        self.address = self._panels.data_ptr()
 
     @classmethod
     def suiting(cls, weight: torch.Tensor) -> "PanelWeights | None":
-        return cls(narrowest(weight)) if _function("packed_linear.cpp", "linear_float32") else None
+        return cls(narrowest(weight)) if _function("dense.cpp", "linear_float32") else None
 
     def unpacked(self) -> torch.Tensor:
         return self._panels.transpose(1, 2).reshape(-1, self.inputs)[: self.outputs].float()
@@ -52,14 +52,14 @@ class PanelWeights:
     def product(self, states: torch.Tensor) -> torch.Tensor:
         states, output, rows = self._operands(states, self.outputs)
         sizes = rows, self.inputs, self.outputs, torch.get_num_threads()
-        self._linear(states.data_ptr(), self._address, output.data_ptr(), *sizes)
+        self._linear(states.data_ptr(), self.address, output.data_ptr(), *sizes)
         return output
 
     def swiglu(self, states: torch.Tensor, down: "PanelWeights") -> torch.Tensor:
         """down(silu(gate) * up), where these are the weights of the gate and then of up, in the same dtype as down's."""
         states, output, rows = self._operands(states, down.outputs)
         sizes = rows, self.inputs, down.inputs, down.outputs, torch.get_num_threads()
-        self._swiglu(states.data_ptr(), self._address, down._address, output.data_ptr(), *sizes)
+        self._swiglu(states.data_ptr(), self.address, down.address, output.data_ptr(), *sizes)
         return output
 
     def _operands(self, states: torch.Tensor, outputs: int) -> tuple[torch.Tensor, torch.Tensor, int]:

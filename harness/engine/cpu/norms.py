@@ -14,7 +14,7 @@ class NativeNorm(FusedNorm):
     def __init__(self, weight: torch.nn.Parameter, epsilon: float) -> None:
         super().__init__(weight, epsilon)
         is_plain = weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous()
-        self._kernel = x86.kernel("elementwise.cpp", "rms_norm", _ARGUMENTS) if is_plain else None
+        self._kernel = x86.kernel("dense.cpp", "rms_norm", _ARGUMENTS) if is_plain else None
 
     def forward(self, states: torch.Tensor) -> torch.Tensor:
         (size,) = self._shape

@@ -2,6 +2,8 @@
 //
 // Decoding waits on memory, so weights that 16 bits hold exactly are kept so, and widened as they are read. Every sum
 // is float32 and runs in order of input: a row's result depends neither on that nor on the other rows.
+#pragma once
+
 #include <algorithm>
 #include <cstdint>
 
@@ -125,17 +127,3 @@ void swiglu(const float* states, const Weight* gate_up, const Weight* down, floa
 }
 
 }  // namespace
-
-#define EXPORT(type, Weight)                                                                                        \
-    extern "C" void linear_##type(const float* states, const Weight* packed, float* output, int64_t rows,           \
-                                  int64_t inputs, int64_t outputs, int64_t threads) {                               \
-        linear(states, packed, output, rows, inputs, outputs, threads);                                             \
-    }                                                                                                               \
-    extern "C" void swiglu_##type(const float* states, const Weight* gate_up, const Weight* down, float* output,    \
-                                  int64_t rows, int64_t size, int64_t width, int64_t outputs, int64_t threads) {    \
-        swiglu(states, gate_up, down, output, rows, size, width, outputs, threads);                                 \
-    }
-
-EXPORT(float32, float)
-EXPORT(bfloat16, BFloat16)
-EXPORT(float16, Float16)

@@ -1,11 +1,13 @@
 // Float32 steps that torch would take several operations for. In decoding they cost their calls, not their arithmetic.
+#pragma once
+
 #include <cmath>
 #include <cstdint>
 
 constexpr int64_t kFewRows = 32;  // not worth waking a second thread for
 
-extern "C" void rms_norm(const float* states, const float* weight, float* output, int64_t rows, int64_t size,
-                         int64_t threads, double epsilon) {
+inline void normalise(const float* states, const float* weight, float* output, int64_t rows, int64_t size,
+                      int64_t threads, double epsilon) {
 #pragma omp parallel for num_threads(threads) if (rows > kFewRows)
     for (int64_t row = 0; row < rows; ++row) {
         const float* state = states + row * size;
@@ -18,8 +20,8 @@ extern "C" void rms_norm(const float* states, const float* weight, float* output
 }
 
 // Rotary encoding, in place, of the first `heads` heads in each row. A channel pairs with the one half a head later.
-extern "C" void rotate(float* states, const float* cosines, const float* sines, int64_t rows, int64_t row_size,
-                       int64_t heads, int64_t head_size, int64_t threads) {
+inline void rotate(float* states, const float* cosines, const float* sines, int64_t rows, int64_t row_size,
+                   int64_t heads, int64_t head_size, int64_t threads) {
     const int64_t half = head_size / 2;
 #pragma omp parallel for num_threads(threads) if (rows > kFewRows)
     for (int64_t row = 0; row < rows; ++row) {
@@ -34,4 +36,11 @@ extern "C" void rotate(float* states, const float* cosines, const float* sines, 
             }
         }
     }
+}
+
+// `output` may be either input.
+inline void add_scaled(const float* residual, const float* change, float factor, float* output, int64_t rows,
+                       int64_t size, int64_t threads) {
+#pragma omp parallel for simd num_threads(threads) if (parallel : rows > kFewRows)
+    for (int64_t at = 0; at < rows * size; ++at) output[at] = residual[at] + change[at] * factor;
 }
