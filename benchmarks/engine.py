@@ -120,5 +120,7 @@ def _bytes_read_per_token(engine: Engine, stock: Any, length: int) -> float:
     """
     used_share = engine.config.num_experts_per_tok / engine.expert_layers[0].count if engine.expert_layers else 0
     held_share = engine.model.lm_head.packed.itemsize / 4
-    weights = sum(weight.nbytes * (used_share if weight.dim() == 3 else 1) for weight in stock.parameters()) * held_share
+    weights = (
+        sum(weight.nbytes * (used_share if weight.dim() == 3 else 1) for weight in stock.parameters()) * held_share
+    )
     return weights + length * engine.layers * engine.kv_heads * (engine.key_size + engine.value_size) * 4

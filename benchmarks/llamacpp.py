@@ -1,11 +1,9 @@
 """The CPU baseline against llama.cpp, on the same 16-bit weights and threads.
 
-Needs a natively built `llama-bench` on PATH, and $HARNESS_GGUF naming a folder with <model's name>-bf16.gguf for each
-model. docs/serving.md has the commands that make both.
+Needs a natively built `llama-bench` on PATH, and the models as GGUF files in $HARNESS_GGUF_DIR.
 """
 
 import json
-import os
 import shutil
 import subprocess
 from collections.abc import Iterator
@@ -16,6 +14,7 @@ import torch
 
 from benchmarks.comparison import Comparison, alternate
 from benchmarks.engine import MODELS, report_prompt
+from benchmarks.peers import gguf_file
 from harness.backends.engine import EngineBackend
 from harness.core.errors import require
 from harness.core.models import ModelConfig
@@ -28,12 +27,11 @@ _TARGETS = {"prefill": 0.9, "decode": 0.95}
 
 
 def run(data: Path) -> Iterator[Comparison]:
-    folder = os.environ.get("HARNESS_GGUF")
-    require(folder and shutil.which("llama-bench"), "this needs llama-bench on PATH, and GGUF files in $HARNESS_GGUF")
+    require(shutil.which("llama-bench"), "this needs llama-bench on PATH: docs/serving.md says how to build it")
     for model_id in MODELS:
         name, source = model_id.split("/")[1], ModelSource(ModelConfig(model_id))
         backend = EngineBackend(Engine(source, Device()), Workload())
-        gguf = Path(str(folder)) / f"{name}-bf16.gguf"
+        gguf = gguf_file(model_id)
         for length, rounds in _ROUNDS.items():
             request = Request(report_prompt(source, data, length), _NEW_TOKENS + 1)
             backend.warm_up([Request(request.prompt[:512], 4)])
@@ -42,7 +40,9 @@ def run(data: Path) -> Iterator[Comparison]:
             times = alternate(arms, rounds)
             for stage, target in _TARGETS.items():
                 best = min(times["on"][stage], times["off"][stage])
-                yield Comparison(f"{name}, {length} tokens, {stage}", "ms", times["ours"][stage], "llama.cpp", best, target=target)
+                yield Comparison(
+                    f"{name}, {length} tokens, {stage}", "ms", times["ours"][stage], "llama.cpp", best, target=target
+                )
         del backend
 
 

@@ -97,6 +97,24 @@ def test_a_hook_inside_a_fused_module_still_runs(tiny_model):
     assert seen == [9, 9]
 
 
+@pytest.mark.parametrize("part", ["mlp", "mlp.down_proj", "self_attn.o_proj"])
+@pytest.mark.parametrize("replaced", [True, False])
+def test_a_part_that_a_method_replaces_or_patches_is_used(tiny_model, part, replaced):
+    engine, stock, prompt = load_engine(tiny_model()), stock_model(tiny_model()), random_prompt(9)
+
+    class Zeros(torch.nn.Module):
+        def forward(self, states):
+            return states.new_zeros(*states.shape[:-1], 32)
+
+    for model in (engine.model, stock):
+        if replaced:
+            model.set_submodule(f"model.layers.1.{part}", Zeros())
+        else:
+            model.get_submodule(f"model.layers.1.{part}").forward = Zeros().forward
+    logits = engine.forward(engine.new_store([0]), [Feed(0, prompt)], logits="all").logits
+    torch.testing.assert_close(logits, stock(torch.tensor([prompt])).logits[0].detach(), atol=2e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize(("activation", "fused"), [("silu", True), ("gelu", False)])
 def test_only_a_swiglu_expert_is_run_as_one(tiny_model, activation, fused):
     folder = tiny_model("mixtral", hidden_act=activation, intermediate_size=32)

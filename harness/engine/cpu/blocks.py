@@ -1,6 +1,7 @@
 """Llama-like decoder layers and MLPs in a few native calls each. A decoding step is mostly Python otherwise.
 
-A module keeps its stock forward for whenever the shortcut would skip something: compiling, or a hook inside it.
+A module keeps its stock forward for whenever the shortcut would skip something: compiling, or a method that has
+hooked, patched or replaced a part of it.
 """
 
 import ctypes
@@ -29,7 +30,11 @@ _ARGUMENTS = (ctypes.c_char_p, *[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 2)
 def fuse_blocks(model: torch.nn.Module) -> None:
     """For a model whose linear layers are prepacked and whose norms are fused."""
     for module in model.modules():
-        if type(module).__name__.endswith("MLP") and _are_panels(module, "gate_proj", "down_proj") and _is_swiglu(module):
+        if (
+            type(module).__name__.endswith("MLP")
+            and _are_panels(module, "gate_proj", "down_proj")
+            and _is_swiglu(module)
+        ):
             module.forward = _FusedMlp(module)
     for module in model.modules():
         if _is_plain_layer(module):
@@ -38,11 +43,15 @@ def fuse_blocks(model: torch.nn.Module) -> None:
 
 class _Fused:
     def __init__(self, module: Any, skipped: Iterable[torch.nn.Module]) -> None:
-        self._stock = module.forward
-        self._hooks = [hooks for each in skipped for hooks in (each._forward_hooks, each._forward_pre_hooks)]
+        self._stock, self._skipped = module.forward, [vars(each) for each in skipped]
+        self._hooks = [each[kind] for each in self._skipped for kind in ("_forward_hooks", "_forward_pre_hooks")]
+        self._children = [module._modules, *(each["_modules"] for each in self._skipped)]
+        self._as_loaded = [dict(each) for each in self._children], [each.get("forward") for each in self._skipped]
 
     def _must_use_stock(self) -> bool:
-        return torch.compiler.is_compiling() or any(self._hooks)
+        if torch.compiler.is_compiling() or any(self._hooks):
+            return True
+        return (self._children, [each.get("forward") for each in self._skipped]) != self._as_loaded
 
 
 class _FusedMlp(_Fused):
@@ -61,7 +70,9 @@ class _FusedLayer(_Fused):
         attention, norms = layer.self_attn, (layer.input_layernorm, layer.post_attention_layernorm)
         qkv, output = attention.q_proj.packed, attention.o_proj.packed
         block = layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
-        mlp = block.forward if isinstance(block.forward, _FusedMlp) and block.forward.down.dtype == output.dtype else None
+        mlp = (
+            block.forward if isinstance(block.forward, _FusedMlp) and block.forward.down.dtype == output.dtype else None
+        )
         super().__init__(layer, [*norms, *attention.modules(), *(block.modules() if mlp else ())])
         self._block = None if mlp else block  # computed by its own forward
         self._size, self._head_size = output.outputs, attention.head_dim
@@ -111,7 +122,11 @@ def _are_panels(module: Any, first_name: str, last_name: str) -> bool:
     if not (isinstance(first, SiblingLinear) and isinstance(last, PackedLinear)) or last.bias is not None:
         return False
     weights = first.packed.packed, last.packed
-    return isinstance(weights[0], PanelWeights) and isinstance(weights[1], PanelWeights) and weights[0].dtype == weights[1].dtype
+    return (
+        isinstance(weights[0], PanelWeights)
+        and isinstance(weights[1], PanelWeights)
+        and weights[0].dtype == weights[1].dtype
+    )
 
 
 def _is_swiglu(module: Any) -> bool:

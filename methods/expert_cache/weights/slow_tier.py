@@ -31,7 +31,9 @@ class SlowTier:
 
     def empty_slots(self, count: int, device: Device) -> Tensors:
         """Each tensor with a line for each slot. Zeroed, so that their pages are mapped before any copy is timed."""
-        return {name: device.weight_tensor((count, *like.shape), like.dtype).zero_() for name, like in self.layout.items()}
+        return {
+            name: device.weight_tensor((count, *like.shape), like.dtype).zero_() for name, like in self.layout.items()
+        }
 
 
 def pieces_of(tensors: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
