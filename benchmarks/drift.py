@@ -12,9 +12,13 @@ from benchmarks.other_work import other_work
 _PLUGIN = Path(__file__).with_name("idle_method.py")
 
 
-def run(data: Path, points: int = 40) -> Iterator[Comparison]:
+def run(data: Path) -> Iterator[Comparison]:
+    return idle_points()
+
+
+def idle_points(*overrides: str, points: int = 40) -> Iterator[Comparison]:
     with TemporaryDirectory() as output:
-        common = ("model=smollm2-135m", f"output='{output}'")
+        common = ("model=smollm2-135m", f"output='{output}'", *overrides)
         harness.run(*common, "method=none")
         began = time.perf_counter()
         with other_work():

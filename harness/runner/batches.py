@@ -1,6 +1,7 @@
-"""Runs a point's batches on a back end: beside the baseline where it can be, guarded against drift, and past failures."""
+"""Runs a point's batches on a back end: beside the baseline, guarded against drift, and past failures."""
 
 import gc
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -38,6 +39,7 @@ class BatchRunner:
     count: int  # batches in a repeat
     carries_state: bool
     supervision: Supervision
+    guard_s: float = 0.0  # spent so far on probes, on waiting, and on attempts that were not kept
 
     def warm_up(self) -> None:
         """On the first batch that fits in memory."""
@@ -57,7 +59,9 @@ class BatchRunner:
             if guard is None:
                 yield run()
             else:
+                began = time.monotonic()
                 best = guard.measure(run, partial(self._rewind, number), elapsed_s * self.carries_state)
+                self.guard_s += time.monotonic() - began - best.seconds
                 elapsed_s += best.seconds
                 yield replace(best.result, contention=best.contention, probe_ms=best.probe_ms)
 

@@ -59,6 +59,7 @@ class DriftGuard:
         for _ in range(_MOST_ATTEMPTS - 1):
             if self._disturbance(best) <= 1 or not self._await_quiet() or not self._affords(rewind_s + best.seconds):
                 break
+            print(f"measuring again: {best.contention:.0%} contention, {best.probe_ms / self._usual_ms():.2f}x probe")
             with self._extra_time():
                 rewind()
             self._await_quiet()

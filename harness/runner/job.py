@@ -170,6 +170,8 @@ class Job:
                 # A probe on the GPU would take memory from a server.
                 supervision.guard.watch(point.workload.device if point.backend.is_engine else "cpu")
             yield runner
+            if supervision.guard:
+                self.figures["guard_ms"] = runner.guard_s * 1e3
 
     def _engine_backend(self, engine: "Engine", stack: ExitStack) -> Backend:
         from harness.backends.engine import EngineBackend
@@ -220,11 +222,8 @@ class Job:
         records = [self._record(completion, times, repeat) for completion, times in own]
         for record, paired in zip_longest(records, timings(measured.baseline, under_load)):
             if record.status == "ok":
-                record.paired, record.contention, record.probe_ms = (
-                    paired or None,
-                    measured.contention,
-                    measured.probe_ms,
-                )
+                record.paired = paired or None
+                record.contention, record.probe_ms = measured.contention, measured.probe_ms
             if paired is not None and not self._baseline_shares_model:
                 record.peak_memory_bytes = None  # a second model was in memory
         return records
