@@ -8,6 +8,7 @@ import torch
 from harness.engine.kv import contents
 from harness.engine.kv.block import Entries
 from harness.engine.kv.layout import FeedLayout, PassLayout
+from harness.engine.kv.packing import Packing
 from harness.engine.kv.tables import PageTables
 
 QUERY_BLOCK = 256  # queries whose weights are held at once
@@ -62,6 +63,9 @@ class Attention:
     """Chosen when a model loads, and never by which method runs. This class is the reference, in plain torch."""
 
     name = "torch"
+
+    def prepare(self, packing: Packing | None) -> None:
+        """Does any one-off work for stores that are packed like this, before a clock starts."""
 
     def bind(self, tables: PageTables, layout: PassLayout) -> AttendLayer:
         """Does once what all the layers of a pass share. Called again if the tables change between layers."""

@@ -1,7 +1,7 @@
 """Decode passes through torch.compile.
 
 Attention and experts depend on the store and on routing, so they stay as they are, behind opaque operators. What lies
-between them is compiled.
+between them is compiled. On a GPU, the graphs then record the compiled pass.
 """
 
 from collections.abc import Callable
@@ -19,12 +19,11 @@ from harness.engine.passes import ModelCall, PassCall
 # An operator takes only tensors and numbers, so it finds its decoder by number.
 _decoders: WeakValueDictionary[int, "CompiledDecoder"] = WeakValueDictionary()
 _numbers = count()
-_OUTSIDE_GRAPHS = (torch.Tag.cudagraph_unsafe,)
 
 
-@torch.library.custom_op("harness::attend", mutates_args=(), tags=_OUTSIDE_GRAPHS)
+@torch.library.custom_op("harness::attend", mutates_args=())
 def _attend(decoder: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    return _decoders[decoder].call.attend(queries, keys, values)
+    return _decoders[decoder].call.attend(queries, keys, values).contiguous()
 
 
 @_attend.register_fake
@@ -32,7 +31,7 @@ def _(decoder: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Ten
     return queries.new_empty(1, queries.shape[2], queries.shape[1], values.shape[3])
 
 
-@torch.library.custom_op("harness::mix_experts", mutates_args=(), tags=_OUTSIDE_GRAPHS)
+@torch.library.custom_op("harness::mix_experts", mutates_args=())
 def _mix(decoder: int, layer: int, hidden: torch.Tensor, choices: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
     return _decoders[decoder].mixers[layer](hidden, choices, shares)
 
@@ -62,7 +61,7 @@ class CompiledDecoder:
     def __init__(self, forward: Forward, device: Device) -> None:
         require(len(device.gpus) < 2, "compile=true cannot span several GPUs")
         self.mixers: dict[int, Callable[..., torch.Tensor]] = {}
-        self._runs, self._most_tokens = device.compile_runs, 0
+        self.most_tokens = 0
         self._number = number = next(_numbers)
         _decoders[number] = self
         self._opaque_mixers: dict[int, Callable[..., torch.Tensor]] = {}
@@ -72,28 +71,16 @@ class CompiledDecoder:
             return forward(tokens, positions, call), call.hidden
 
         torch.compiler.reset()  # an earlier model's graphs would count against the limit on recompiling
-        self._run = torch.compile(run, fullgraph=True, mode=device.compile_mode)
+        self._run = torch.compile(run, fullgraph=True)
 
     def opaque(self, layer: int, mix: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
         """Stands for `mix`. It is the same object whoever supplies the experts, so that nothing is compiled again."""
         self.mixers[layer] = mix
         return self._opaque_mixers.setdefault(layer, partial(_mix, self._number, layer))
 
-    def covers(self, tokens: int) -> bool:
-        return tokens <= self._most_tokens
-
-    def admit(self, tokens: int) -> int:
-        """Covers passes of up to this size, and says how many must be run before one is timed."""
-        if self.covers(tokens):
-            return 0
-        self._most_tokens = tokens
-        return self._runs
-
     def __call__(self, packed: torch.Tensor, call: PassCall) -> tuple[torch.Tensor, torch.Tensor]:
-        torch.compiler.cudagraph_mark_step_begin()
         self.call = call
         try:
-            logits, hidden = self._run(packed[:1].clone(), packed[1:].clone())
+            return self._run(packed[:1].clone(), packed[1:].clone())
         finally:
             del self.call
-        return logits.clone(), hidden.clone()  # the next replay overwrites a graph's outputs

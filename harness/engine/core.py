@@ -13,6 +13,7 @@ from harness.core.digest import digest
 from harness.core.errors import require
 from harness.engine.compiled import CompiledDecoder
 from harness.engine.device import Device
+from harness.engine.graphs import Network, PassKind
 from harness.engine.kv.block import KVBlock, block_shape
 from harness.engine.kv.layout import Feed
 from harness.engine.kv.packing import Packing
@@ -57,6 +58,10 @@ class Engine:
         self._compiled: CompiledDecoder | None = None
         self._learn_layers()
         self.attention = device.attention(self.kv_shapes, self.dtype, self.attention_layers)
+        network = Network(self.model, self.kv_shapes, self.dtype, self.attention_layers, self.attention, self._compute)
+        self._graphs = device.graphs(network)
+        if loader is None:  # a loader's model may be unable to run until its method has started
+            self.prepare()
         device.release()
 
     def _learn_layers(self) -> None:
@@ -93,6 +98,12 @@ class Engine:
         """A store with a row for each planned length. Give `text_lengths` if the rows hold parts of longer texts."""
         return KVStore(self.kv_shapes, planned, self.dtype, packing, text_lengths)
 
+    def prepare(self, packing: Packing | None = None, keeps_queries: bool = False) -> None:
+        """Compiles and records what such passes need with the attached runtimes, so that no timed pass has to."""
+        self.attention.prepare(packing)
+        if not self._needs_python:
+            self._graphs.prepare(self._kind(packing, keeps_queries))
+
     def rotary_regime(self, text_length: int) -> int:
         """KV can move only between texts of equal regimes. It is 0 unless the rotary encoding depends on length."""
         return self._rotary.regime(text_length) if self._rotary else 0
@@ -115,25 +126,21 @@ class Engine:
         tokens = [token for feed in feeds for token in feed.tokens]
         positions = [position for feed in feeds for position in store.positions_of(feed)]
         require(tokens and len(tokens) == len(positions), "a feed needs at least one token, and a position for each")
-        packed = torch.tensor([tokens, positions], device=self.device.torch)
+        packed = torch.tensor([tokens, positions]).to(self.device.torch, non_blocking=True)
         spans = _spans([len(feed.tokens) for feed in feeds])
         lines = [len(feed.tokens) if feed.decodes or logits == "all" else 1 for feed in feeds]
         wanted = None
         if sum(lines) < len(tokens):
             last_ones = (range(span.stop - count, span.stop) for span, count in zip(spans, lines, strict=True))
             wanted = torch.tensor([token for chosen in last_ones for token in chosen])
+            wanted = wanted.to(packed.device, non_blocking=True)
         current = Pass(stage, store, feeds, spans, packed[1], max(positions), _spans(lines))
         for runtime in self.runtimes:
             runtime.before_pass(current)
-        call = PassCall(current, self.attention_layers, self.attention, wanted, after_layer, keeps_queries)
-        is_plain_decoding = stage == "decode" and wanted is None and after_layer is None and not keeps_queries
-        if tapped := {layer for runtime in self.runtimes for layer in runtime.layer_inputs}:
-            with tapping(self.model, tapped, current.layer_inputs):
-                current.logits = self._forward(packed[:1], self._marked(packed[1:], current, positions), call)
-        elif is_plain_decoding and self._compiled and self._compiled.covers(len(tokens)):
-            current.logits, current.hidden = self._compiled(packed, call)
-        else:
-            current.logits = self._forward(packed[:1], self._marked(packed[1:], current, positions), call)
+        kind = self._kind(store.tables.packing, keeps_queries)
+        if not self._graphs.replay(current, packed, wanted, None if after_layer or self._needs_python else kind):
+            call = PassCall(current, self.attention_layers, self.attention, wanted, after_layer, keeps_queries)
+            self._compute(current, packed, call, kind)
         for runtime in self.runtimes:
             runtime.after_pass(current)
         return current
@@ -161,15 +168,35 @@ class Engine:
         if self._compiled is None:
             self._compiled = CompiledDecoder(self._forward, self.device)
             self._connect_experts()
-        for count in range(1, most_tokens + 1):
-            for _ in range(self._compiled.admit(count)):
-                self.forward(self.new_store([count]), [Feed(0, [0] * count)], "decode", "all")
+        for count in range(self._compiled.most_tokens + 1, self._graphs.padded(most_tokens) + 1):
+            self._graphs.forget()
+            self._compiled.most_tokens = count
+            self.forward(self.new_store([count]), [Feed(0, [0] * count)], "decode", "all")
 
-    def _marked(self, placed: torch.Tensor, current: Pass, positions: list[int]) -> torch.Tensor:
+    @property
+    def _needs_python(self) -> bool:
+        """Whether the model's forward may depend on more than its tensors, so that it cannot be recorded."""
+        return self._rotary is not None or any(runtime.alters_model for runtime in self.runtimes)
+
+    def _kind(self, packing: Packing | None, keeps_queries: bool) -> PassKind:
+        tapped = frozenset(layer for runtime in self.runtimes for layer in runtime.layer_inputs)
+        return PassKind(packing, keeps_queries, tapped)
+
+    def _compute(self, current: Pass, packed: torch.Tensor, call: PassCall, kind: PassKind) -> None:
+        is_plain_decoding = current.stage == "decode" and call.is_plain
+        if kind.layer_inputs:
+            with tapping(self.model, kind.layer_inputs, current.layer_inputs):
+                current.logits = self._forward(packed[:1], self._marked(packed[1:], current, call), call)
+        elif is_plain_decoding and self._compiled and packed.shape[1] <= self._compiled.most_tokens:
+            current.logits, current.hidden = self._compiled(packed, call)
+        else:
+            current.logits = self._forward(packed[:1], self._marked(packed[1:], current, call), call)
+
+    def _marked(self, placed: torch.Tensor, current: Pass, call: PassCall) -> torch.Tensor:
         if self._rotary is not None:
             regimes: list[int] = []
             for feed, span in zip(current.feeds, current.spans, strict=True):
-                length = max(current.store.text_lengths[feed.row], max(positions[span]) + 1)
+                length = max(current.store.text_lengths[feed.row], int(call.layout.positions[span].max()) + 1)
                 regimes += [self._rotary.regime(length)] * len(feed.tokens)
             self._rotary.mark(placed, regimes)
         return placed

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 from harness.core.errors import require_choice
 from harness.engine.attention import Attention
+from harness.engine.graphs import GraphCounts, Graphs, Network
 from harness.engine.kv.block import KVShape
 from harness.engine.model.experts import ExpertLayer
 from harness.engine.passes import AttentionLayer
@@ -61,6 +62,8 @@ class Device:
         self.kind = kind
         self.gpus: list[torch.device] = []
         self.torch = torch.device("cpu")
+        self.uses_graphs = True  # where the device has them
+        self.graph_counts = GraphCounts()  # over all its engines, so that a drafter's passes count too
 
     # Time and ordering
 
@@ -129,6 +132,5 @@ class Device:
         """
         return False
 
-    # How torch.compile is used: its mode, and how often a new size of pass must run before it is timed.
-    compile_mode: ClassVar[str | None] = None
-    compile_runs: ClassVar[int] = 1
+    def graphs(self, network: Network) -> Graphs:
+        return Graphs()

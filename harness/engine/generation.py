@@ -10,6 +10,7 @@ from harness.engine.batch import Batch, Row
 from harness.engine.checks import checked_cut, checked_packing
 from harness.engine.contexts import ShippedContext
 from harness.engine.core import Engine
+from harness.engine.graphs import GraphCounts
 from harness.engine.sampling import Sampling
 from harness.engine.scheduler import Scheduler
 from harness.engine.seams import ContextSource, Keeper, Quantiser, Runtime, Transport
@@ -39,14 +40,19 @@ def generate(
         for runtime in runtimes:
             runtime.prepare(batch)
         batch.prepare_s = engine.device.now() - began
+        keeper = engine.owner(Keeper)
+        engine.prepare(batch.store.tables.packing, keeps_queries=bool(keeper and keeper.every))
         scheduler = Scheduler(batch, runtimes, prefill_chunk, keeps_states)
 
         engine.device.trim_heap()  # so that no earlier work counts in the peak, or spares this batch its page faults
         with engine.device.peak_memory() as peak:
+            counts = engine.device.graph_counts = GraphCounts()
             batch.start_clock()
             while not scheduler.is_done:
                 scheduler.step()
         batch.peak_memory_bytes = peak.bytes
+        for row in batch.rows if counts.small_passes else ():
+            row.ratios["graph_rate"] = (counts.replayed, counts.small_passes)
         for runtime in runtimes:
             runtime.finish(batch)
     return batch

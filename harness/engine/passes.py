@@ -46,6 +46,8 @@ class PassHooks:
     # `Pass.layer_inputs` then has the residual stream that enters these layers. The number of layers stands for
     # what leaves the last.
     layer_inputs: Sequence[int] = ()
+    # Whether it may change what the model's modules compute. If so, no pass is replayed from a CUDA graph.
+    alters_model = True
 
     def before_pass(self, current: Pass) -> None:
         """Called before each forward pass of the engine's model, while the store does not yet hold its tokens."""
@@ -95,17 +97,23 @@ class PassCall(ModelCall):
         after_layer: AfterLayer | None,
         keeps_queries: bool,
     ) -> None:
-        self._current, self._layers, self._attention = current, iter(layers), attention
+        self._current, self._layers, self._attention = current, layers, attention
+        self.rewind()
         self._wanted, self._after_layer, self._keeps_queries = wanted, after_layer, keeps_queries
+        self.is_plain = wanted is None and after_layer is None and not keeps_queries
         self.layout = current.store.describe(current.feeds)
         if after_layer is None:
             current.store.make_room(self.layout)
             self._attend = attention.bind(current.store.tables, self.layout)
 
+    def rewind(self) -> None:
+        """The next call is the first layer's."""
+        self._remaining = iter(self._layers)
+
     def attend(
         self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, rule: object = None
     ) -> torch.Tensor:
-        layer, current = next(self._layers), self._current
+        layer, current = next(self._remaining), self._current
         index = layer.store_layer
         if self._after_layer is not None:
             if layer.stores:

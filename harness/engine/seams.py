@@ -61,6 +61,8 @@ class ExpertSource(Runtime):
 class ContextSource(Runtime):
     """The CONTEXT seam."""
 
+    alters_model = False
+
     def load_context(self, batch: Batch, row: Row) -> None:
         """Timed. Fills the row's KV, then calls `row.skip` or `row.set_pending` to say what is left to prefill.
 
@@ -72,6 +74,8 @@ class ContextSource(Runtime):
 
 class Transport(Runtime):
     """The TRANSPORT seam. Without a ContextSource, the engine packs each context untimed and times its delivery."""
+
+    alters_model = False
 
     def pack(self, block: KVBlock, token_ids: Sequence[int]) -> bytes:
         """Turns the KV of these tokens into the bytes that are stored or sent."""
@@ -85,6 +89,7 @@ class Transport(Runtime):
 class Keeper(Runtime):
     """The KEEP seam."""
 
+    alters_model = False
     needs_whole_rows = False
     observed: int = 0  # this many tokens before the cut are always prefilled, so that `keep` sees their queries
     every: int | None = None  # `keep` is called again each time that a row has decoded this many tokens
@@ -114,6 +119,7 @@ class Quantiser(Runtime):
     grouped by channel over a page, and values by token over up to 32 channels.
     """
 
+    alters_model = False
     needs_whole_rows = False
     bits: int = 4  # 2, 4 or 8
     exact: int = 32
@@ -126,6 +132,7 @@ class Quantiser(Runtime):
 class Proposer(Runtime):
     """The PROPOSE seam. The engine verifies exactly, for greedy decoding and for sampling."""
 
+    alters_model = False
     needs_whole_rows = False
 
     def propose(self, batch: Batch, rows: Sequence[Row]) -> Sequence[Draft]:

@@ -1,16 +1,25 @@
 """The CUDA back end without a GPU: on CPU tensors under Triton's interpreter. Where there is a GPU, it is used."""
 
 import os
-from functools import cache
+from functools import cache, partial
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from triton.runtime import KernelInterface
 
 from harness.core.models import ModelConfig
 from harness.engine import CpuDevice, CudaDevice, Device, Engine, ModelSource
 from harness.engine.cuda.attention import PagedAttention
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+_aten = torch.ops.aten
+HOST_READS = {
+    *(_aten._local_scalar_dense.default, _aten.item.default, _aten.is_nonzero.default, _aten.equal.default),
+    *(_aten.nonzero.default, _aten._unique2.default, _aten.unique_consecutive.default),
+}
 
 
 @cache
@@ -37,17 +46,62 @@ class InterpretedGpu(CudaDevice):
 
     def __init__(self):
         Device.__init__(self, "cuda")
-        self.processors, self.has_flash = 2, True
+        self.processors, self.has_flash, self._grouped = 2, True, {}
         _flash_on_the_cpu()
 
     def attention(self, shapes, dtype, layers):
         """Unchecked, so that a fault fails the test and is not hidden by the fallback."""
         return PagedAttention(shapes, dtype, layers, self.processors, self.has_flash)
 
+    def record(self, work, beside):
+        work()
+        with Tape() as tape:
+            work()
+        return tape
 
-def cuda_device():
-    return InterpretedGpu() if IS_INTERPRETED else Device("cuda")
+
+class Watcher(TorchDispatchMode):
+    """Sees every operation of torch, and in `launch` every Triton kernel."""
+
+    def __enter__(self):
+        self._launches = patch.object(KernelInterface, "__getitem__", lambda *start: partial(self.launch, *start))
+        self._launches.start()
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self._launches.stop()
+        return super().__exit__(*error)
 
 
-def cuda_engine(model, dtype="float32", loader=None, **settings):
-    return Engine(ModelSource(ModelConfig(str(model), **settings), dtype), cuda_device(), loader)
+class Tape(Watcher):
+    """Like a CUDA graph, it repeats the recorded operations on the same memory, and runs none of the Python."""
+
+    def __init__(self):
+        super().__init__()
+        self._steps = []
+
+    def __torch_dispatch__(self, operation, _types, arguments=(), named=None):
+        if operation in HOST_READS:
+            raise RuntimeError("called a synchronizing CUDA operation")
+        made = operation(*arguments, **named or {})
+        self._steps.append((partial(operation, *arguments, **named or {}), tree_leaves(made)))
+        return made
+
+    def launch(self, kernel, grid, *arguments, **constants):
+        self._steps.append((partial(kernel.run, *arguments, grid=grid, warmup=False, **constants), []))
+
+    def replay(self):
+        for step, made in self._steps:
+            for old, new in zip(made, tree_leaves(step()), strict=False):
+                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+
+def cuda_device(graphs=False):
+    device = InterpretedGpu() if IS_INTERPRETED else Device("cuda")
+    device.uses_graphs = graphs
+    return device
+
+
+def cuda_engine(model, dtype="float32", loader=None, graphs=False, **settings):
+    return Engine(ModelSource(ModelConfig(str(model), **settings), dtype), cuda_device(graphs), loader)

@@ -15,9 +15,10 @@ from harness.engine.cuda import attention_kernels as kernels
 from harness.engine.cuda import flash
 from harness.engine.cuda.launch import launch, padded
 from harness.engine.cuda.pass_table import MOST_SPLITS, PassTable, Tiling
+from harness.engine.cuda.self_check import check_attention
 from harness.engine.kv.block import KVShape
 from harness.engine.kv.layout import PassLayout
-from harness.engine.kv.packing import value_group
+from harness.engine.kv.packing import Packing, value_group
 from harness.engine.kv.tables import PageTables
 from harness.engine.passes import AttentionLayer
 
@@ -40,7 +41,8 @@ class PagedAttention(Attention):
         has_flash: bool,
     ) -> None:
         self.name = "triton+flash" if has_flash else "triton"
-        self._shapes, self._dtype, self._has_flash = shapes, dtype, has_flash
+        self._shapes, self._dtype, self._layers, self._has_flash = shapes, dtype, layers, has_flash
+        self._checked_bits: set[int] = set()
         group = max(layer.query_heads // shapes[layer.store_layer].heads for layer in layers)
         long_block = min(_LONG_QUERY_BYTES // max(map(self._line_bytes, shapes)), 128)
         self.tiling = Tiling(
@@ -52,6 +54,11 @@ class PagedAttention(Attention):
             layer.rule: [_per_head(part, shapes[layer.store_layer]) for part in (layer.rule.slopes, layer.rule.sinks)]
             for layer in layers
         }
+
+    def prepare(self, packing: Packing | None) -> None:
+        if packing is not None and packing.bits not in self._checked_bits:
+            check_attention(self, self._shapes, self._dtype, self._layers, Packing(packing.bits, exact=0))
+            self._checked_bits.add(packing.bits)
 
     def bind(self, tables: PageTables, layout: PassLayout) -> AttendLayer:
         table = PassTable(tables, layout, self.tiling)

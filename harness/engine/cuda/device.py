@@ -2,8 +2,11 @@
 
 import sys
 import time
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -11,7 +14,9 @@ from harness.core.errors import require
 from harness.engine.attention import Attention
 from harness.engine.cuda.self_check import cause_of, check_attention
 from harness.engine.device import CopyLane, Device, Fence, Peak
+from harness.engine.graphs import Graphs, Network
 from harness.engine.kv.block import KVShape
+from harness.engine.model.experts import ExpertLayer
 from harness.engine.model.norms import FusedNorm, fuse_norms
 from harness.engine.passes import AttentionLayer
 
@@ -42,9 +47,6 @@ class StreamLane(CopyLane):
 
 
 class CudaDevice(Device, kind="cuda"):
-    compile_mode = "reduce-overhead"
-    compile_runs = 3  # one warms up, one records a graph, one replays it
-
     def __init__(self, kind: str = "cuda", spread: bool = False) -> None:
         require(torch.cuda.is_available(), "device=cuda, but torch sees no GPU")
         super().__init__(kind, spread)
@@ -55,6 +57,7 @@ class CudaDevice(Device, kind="cuda"):
         self.has_flash = torch.backends.cuda.is_flash_attention_available() and all(
             gpu.major >= 8 for gpu in properties
         )
+        self._grouped: dict[Hashable, bool] = {}
         # On Hopper torch prefers cuDNN's attention, which builds a plan for each new length and keeps it. The
         # baseline, which runs first, would pay for that at every token, and the methods after it would not.
         torch.backends.cuda.enable_cudnn_sdp(False)
@@ -102,3 +105,69 @@ class CudaDevice(Device, kind="cuda"):
                 loss = "without flash" if has_flash else "much more slowly"
                 print(f"note: attention will run {loss}: {cause_of(error)}", file=sys.stderr)
         return Attention()
+
+    def run_experts(
+        self,
+        layer: ExpertLayer,
+        hidden: torch.Tensor,
+        choices: torch.Tensor,
+        stacks: Mapping[str, torch.Tensor],
+        slots: torch.Tensor | None,
+        outputs: torch.Tensor,
+    ) -> bool:
+        slot = 0 if slots is None else int(slots.max())
+        if slot < 0 or any(stack.dtype != hidden.dtype for stack in stacks.values()):
+            return False
+        if not self._groups_experts(layer, stacks, slot, choices.shape[1]):
+            return False
+        from harness.engine.cuda import experts
+
+        experts.run(layer, hidden, choices, stacks, slots, outputs)
+        return True
+
+    def _groups_experts(self, layer: ExpertLayer, stacks: Mapping[str, torch.Tensor], slot: int, top_k: int) -> bool:
+        """Whether the grouped product is seen to be right. Each kind of layer is tried once, which is in warm-up."""
+        layouts = ((stack.device, stack.dtype, stack.shape[1:], stack.stride()[1:]) for stack in stacks.values())
+        if (kind := (layer.count, top_k, *layouts)) not in self._grouped:
+            try:
+                from harness.engine.cuda import experts
+
+                experts.check(layer, stacks, slot, top_k)
+                self._grouped[kind] = True
+            except Exception as error:
+                print(f"note: experts will run one at a time: {cause_of(error)}", file=sys.stderr)
+                self._grouped[kind] = False
+        return self._grouped[kind]
+
+    def graphs(self, network: Network) -> Graphs:
+        if type(network.attention) is Attention or len(self.gpus) > 1:
+            return Graphs()
+        from harness.engine.cuda.graphs import CudaGraphs
+
+        return CudaGraphs(network, self)
+
+    def record(self, work: Callable[[], None], beside: Any = None) -> Any:
+        """A CUDA graph of the work, which runs twice for it. It shares the scratch memory of the graph `beside`."""
+        graph, stream = torch.cuda.CUDAGraph(), self._recording_stream
+        stream.wait_stream(torch.cuda.current_stream())
+        # A capture that fails can leave CUDA unusable, so a rehearsal finds any wait for the GPU first.
+        with torch.cuda.stream(stream), _forbidding_waits():
+            work()
+        torch.cuda.current_stream().wait_stream(stream)
+        with torch.cuda.graph(graph, beside and beside.pool(), stream, capture_error_mode="thread_local"):
+            work()
+        return graph
+
+    @cached_property
+    def _recording_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.torch)
+
+
+@contextmanager
+def _forbidding_waits() -> Iterator[None]:
+    with warnings.catch_warnings(action="ignore"):  # torch calls this mode a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

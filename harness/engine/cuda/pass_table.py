@@ -109,6 +109,13 @@ class PassTable:
         return torch.from_numpy(np.concatenate([header, layers, *self._sections], axis=None, dtype=np.int64))
 
 
+def most_numbers(layers: int, heads: int, tokens: int, nodes: int, tiling: Tiling) -> int:
+    """The longest that the array can be for this many tokens in short feeds."""
+    for_a_token = FEED_WIDTH.value + layers * (1 + 2 * heads) + 2  # at worst, each is a feed
+    pieces = (tokens + tiling.filling_pieces) * PIECE_WIDTH.value
+    return HEADER_WIDTH.value + layers * LAYER_WIDTH.value + tokens * for_a_token + 2 * nodes + 2 + pieces
+
+
 def _splits(tiles: np.ndarray, lengths: np.ndarray, filling_pieces: int) -> np.ndarray:
     """Ranges of about equal length in all feeds, so that one long row does not keep the GPU waiting."""
     keys_in_range = max(-(-int(tiles @ lengths) // filling_pieces), _FEWEST_SPLIT_KEYS)

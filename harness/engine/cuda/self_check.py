@@ -1,7 +1,6 @@
 """Runs an attention beside the reference on random entries. That also compiles its kernels before any clock starts."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import torch
 
@@ -59,7 +58,7 @@ def _outputs(
     attention: Attention, shapes: Sequence[KVShape], dtype: torch.dtype, layer: AttentionLayer, packing: Packing | None
 ) -> Iterator[torch.Tensor]:
     shape, own = shapes[layer.store_layer], slice(layer.store_layer, layer.store_layer + 1)
-    store = KVStore(shapes, [0, 0], dtype, packing and replace(packing, exact=0))
+    store = KVStore(shapes, [0, 0], dtype, packing)
     generator = torch.Generator().manual_seed(0)
     sizes = (layer.query_heads, shape.key_size), (shape.heads, shape.key_size), (shape.heads, shape.value_size)
     for feeds in _PASSES:

@@ -1,0 +1,75 @@
+"""Replayed passes against plain ones. Without a GPU, a tape of torch's operations stands in for a CUDA graph."""
+
+import pytest
+import torch
+
+from harness.engine import Feed, Keeper, Proposer, Request, Runtime, generate
+from harness.engine.cuda import graphs
+from tests.support.cuda import cuda_engine
+from tests.support.running import load_engine, random_prompt
+
+SMALL = dict(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
+
+
+@pytest.fixture(autouse=True)
+def few_sizes(monkeypatch):
+    monkeypatch.setattr(graphs, "SIZES", (1, 6))
+
+
+@pytest.fixture
+def engine(tiny_model):
+    return cuda_engine(tiny_model("llama", **SMALL), graphs=True)
+
+
+def graph_rate(engine, *runtimes):
+    """Of a short prompt and two steps of decoding."""
+    return generate(engine, [Request([1, 2, 3], 3)], runtimes).rows[0].ratios["graph_rate"]
+
+
+class Tapping(Proposer):
+    layer_inputs = (0, 1)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2_moe"])
+def test_one_graph_serves_other_stores_rows_and_trees(family, tiny_model):
+    def passes(engine):
+        with engine.attached([Tapping()]):
+            engine.prepare(keeps_queries=True)
+            store = engine.new_store([0, 0, 0])
+            engine.forward(store, [Feed(2, random_prompt(140))])
+            tree = Feed(0, [5, 6, 7], parents=[-1, 0, 0], decodes=True)
+            rounds = [Feed(0, [1, 2, 3]), Feed(1, [4, 5])], [Feed(2, [9])], [tree, Feed(2, [8])]
+            done = [engine.forward(store, feeds, keeps_queries=True) for feeds in rounds]
+        return [(each.logits, each.hidden, each.queries, each.layer_inputs) for each in done]
+
+    folder = tiny_model(family, **SMALL)
+    engine = cuda_engine(folder, graphs=True)
+    torch.testing.assert_close(passes(engine), passes(load_engine(folder)), atol=2e-4, rtol=1e-4, check_device=False)
+    assert engine.device.graph_counts.replayed == 3
+
+
+def test_whatever_may_change_the_model_runs_without_graphs_and_says_so(engine):
+    class KeepsAll(Keeper):
+        def keep(self, view):
+            return None
+
+    assert graph_rate(engine) == (3, 3)
+    assert graph_rate(engine, KeepsAll()) == (2, 3)  # it reads the prompt layer by layer
+    assert graph_rate(engine, Runtime()) == (0, 3)
+    layer = engine.model.model.layers[0].mlp
+    with layer.register_forward_hook(lambda *_: None):
+        assert graph_rate(engine) == (0, 3)
+    assert graph_rate(engine) == (3, 3)
+    layer.down_proj.weight.data = layer.down_proj.weight * 2
+    assert graph_rate(engine) == (0, 3)
+
+
+def test_a_graph_that_freezes_an_input_is_not_used(tiny_model, monkeypatch, capsys):
+    load = graphs.CudaGraphs._load
+
+    def ignoring_tokens(self, current, packed, keeps_queries):
+        return load(self, current, packed * 0, keeps_queries)
+
+    monkeypatch.setattr(graphs.CudaGraphs, "_load", ignoring_tokens)
+    assert graph_rate(cuda_engine(tiny_model("llama", **SMALL), graphs=True)) == (0, 3)
+    assert "without CUDA graphs: a graph of 6 tokens gave other logits" in capsys.readouterr().err
