@@ -9,14 +9,17 @@ from typing import Any, NoReturn
 
 from harness.core import registry
 from harness.core.errors import UserError, require, require_choice
+from harness.data.files import format_suffix
 from harness.data.longbench_tasks import BUCKETS, MATCHERS, bucket, english_average
+from harness.data.ruler import tasks as ruler
 from harness.data.scoring import rescore
 from harness.results.predictions import (
     SETTING_FILE,
     Prediction,
     Setting,
     exported_files,
-    prediction_files,
+    holds_predictions,
+    read_kvpress,
     read_predictions,
     read_runs,
 )
@@ -31,7 +34,10 @@ class _Parser(argparse.ArgumentParser):
 def score(argv: list[str]) -> None:
     parser = _Parser(prog="harness score", description="Scores stored outputs, and prints {task: score} as JSON.")
     parser.add_argument(
-        "folder", metavar="DIR", type=Path, help="LongBench predictions (<task>.jsonl), a point, or a folder of either"
+        "folder",
+        metavar="DIR",
+        type=Path,
+        help="a point, LongBench's <task>.jsonl files, kvpress's predictions.csv for RULER, or a folder of these",
     )
     parser.add_argument("--e", action="store_true", help="by LongBench-E's length buckets")
     parser.add_argument("--matcher", type=str.lower, choices=MATCHERS, help="for the code tasks; difflib by default")
@@ -52,15 +58,17 @@ def score(argv: list[str]) -> None:
 
 def _settings(folder: Path) -> dict[str, Setting]:
     """By name; the name is empty where the folder is itself one point or one set of predictions."""
+    if folder.is_file() and format_suffix(folder) in (".csv", ".tsv"):
+        return {"": read_kvpress(folder)}
     require(folder.is_dir(), f"{folder} is not a folder")
     if points := point_folders(folder):
         settings = _finished_runs(folder)
         return {"": settings.popitem()[1]} if points[0].path == folder else settings
-    if prediction_files(folder):
+    if holds_predictions(folder):
         return {"": read_predictions(folder)}
     below = sorted(filter(Path.is_dir, [*folder.glob("[!.]*"), *folder.glob("[!.]*/[!.]*")]))
-    settings = {str(path.relative_to(folder)): read_predictions(path) for path in below if prediction_files(path)}
-    require(settings, f"{folder} holds neither points nor <task>.jsonl files")
+    settings = {str(path.relative_to(folder)): read_predictions(path) for path in below if holds_predictions(path)}
+    require(settings, f"{folder} holds neither points nor <task>.jsonl files, nor a predictions.csv")
     return settings
 
 
@@ -89,6 +97,8 @@ def _score_setting(name: str, setting: Setting, arguments: argparse.Namespace) -
         _note(f"{prefix}{task}: {len(predictions)} outputs, {empty:.1%} empty, {truncated}")
     if not arguments.e and (average := english_average(scores)) is not None:
         _note(f"{prefix}English average over the six categories: {average:.2f}")
+    if not arguments.e and scores.keys() == set(ruler.TASKS):
+        _note(f"{prefix}mean of RULER's {len(scores)} tasks: {fmean(scores.values()):.2f}")
     return scores
 
 
@@ -124,7 +134,7 @@ def export(argv: list[str]) -> None:
             texts = exported_files(name, setting)
             files |= {arguments.output.expanduser() / path: text.encode() for path, text in texts.items()}
         else:
-            _note(f"left out: {', '.join(setting.points.values())} is not LongBench")
+            _note(f"left out: {', '.join(dict.fromkeys(setting.points.values()))} is not LongBench")
     require(files, f"{arguments.folder} has no finished point of dataset=longbench")
     try:
         for path, content in files.items():

@@ -50,6 +50,10 @@ class Scorer:
 
     name: ClassVar[str]
 
+    @classmethod
+    def validate(cls) -> None:
+        """Raises UserError while planning: for want of a package, say."""
+
     def __call__(self, output: str, answers: Sequence[str]) -> float:
         """A score from 0 to 1."""
         raise NotImplementedError

@@ -15,6 +15,7 @@ from harness.core.errors import UserError, require
 from harness.core.hub import Repository
 from harness.data.files import DECOMPRESSORS, UTF8, matches
 from harness.data.pinned import PinnedFile
+from harness.data.readers.library import is_saved_split
 from harness.data.row import Columns, Row
 from harness.data.rows import SUFFIXES, read_rows
 from harness.data.scoring import Rescorable
@@ -31,19 +32,25 @@ class Source:
     also: tuple[str, ...] = ()  # its other names in a local folder; one without a suffix takes any that is read
 
     def find(self, folder: Path) -> Path:
-        """A file, a pattern of shards or a saved split: whatever `read_rows` takes."""
+        if (found := self.look_in(folder)) is None:
+            raise UserError(f"{folder} has no {' or '.join(dict.fromkeys([self._names[0], self._names[-1]]))}")
+        return found
+
+    @property
+    def _names(self) -> list[str]:
         spelt = [[name] if Path(name).suffix else [name + suffix for suffix in SUFFIXES] for name in self.also]
-        names = [*chain.from_iterable(spelt), self.remote, Path(self.remote).name]
+        return [*chain.from_iterable(spelt), self.remote, Path(self.remote).name]
+
+    def look_in(self, folder: Path) -> Path | None:
+        """A file, a pattern of shards or a saved split: whatever `read_rows` takes."""
+        names = self._names
         shards = [f"{name}-[0-9]*" for name in self.also]
         for name in [*names, *(name + ending for name in names for ending in DECOMPRESSORS), *shards]:
             if (folder / name).is_file():
                 return folder / name
             if "*" in name and matches(pattern := Path(glob.escape(str(folder)), name)):
                 return pattern
-        for saved in (folder / name for name in self.also):
-            if (saved / "state.json").is_file():
-                return saved
-        raise UserError(f"{folder} has no {' or '.join(dict.fromkeys([names[0], names[-1]]))}")
+        return next(filter(is_saved_split, (folder / name for name in self.also)), None)
 
 
 @dataclass
@@ -117,7 +124,7 @@ class Published(Rescorable):
         path = self.local_path()
         if path is None:
             return []
-        if path.is_dir() and not (path / "state.json").is_file():
+        if path.is_dir() and not is_saved_split(path):
             return [source.find(path) for source in self.sources()]
         return [path, *(source.find(path.parent) for source in self.sources()[1:])]
 

@@ -49,6 +49,7 @@ class UserRows(Rescorable):
         require(self.prompt_column.strip(), "dataset.prompt_column is empty")
         if self.scorer is not None:
             require_choice("scorer", self.scorer, registry.scorers())
+            registry.scorers()[self.scorer].validate()
 
     def knobs(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value not in (None, "auto")}

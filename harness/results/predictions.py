@@ -1,7 +1,8 @@
-"""Scored outputs by setting and task, from runs or from folders in LongBench's prediction format."""
+"""Scored outputs by setting and task, from runs or from the prediction files of LongBench and kvpress."""
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,12 @@ from harness.core.errors import UserError, require, unknown
 from harness.core.records import SampleRecord
 from harness.data.longbench_tasks import TASK_NAMES, base_name, read_reference
 from harness.data.rows import read_rows
+from harness.data.ruler import tasks as ruler
 from harness.store.reading import PointFolder
 
 FORMAT = 1
 SETTING_FILE = "harness.json"
+KVPRESS_FILE = "predictions.csv"
 _PER_TASK_COLUMNS = ("dataset.task", "dataset.matcher")
 
 
@@ -48,15 +51,23 @@ def read_runs(folders: list[PointFolder]) -> tuple[dict[str, Setting], list[str]
         if not predictions:
             left_out.append(f"{point.point} " + ("has no answers to score against" if records else f"is {status}"))
             continue
-        task = predictions[0].reference.get("task") or predictions[0].reference["dataset"]
+        tasks = _by_task(predictions)
         columns = {key: value for key, value in point.columns.items() if key not in _PER_TASK_COLUMNS}
         model = re.sub(r"[^\w.-]+", "-", Path(columns["model"]).name).strip(".-")
         name = f"{model}_{columns['method']}_{digest(columns)[:8]}"
-        if task in settings.get(name, Setting()).tasks:  # the same keys, but other data
+        if tasks.keys() & settings.get(name, Setting()).tasks:  # the same keys, but other data
             name += f"_{point.point}"
         setting = settings.setdefault(name, Setting(columns))
-        setting.points[task], setting.tasks[task] = point.point, predictions
+        setting.tasks |= tasks
+        setting.points |= dict.fromkeys(tasks, point.point)
     return dict(sorted(settings.items())), left_out
+
+
+def _by_task(predictions: Iterable[Prediction]) -> dict[str, list[Prediction]]:
+    tasks: dict[str, list[Prediction]] = {}
+    for prediction in predictions:
+        tasks.setdefault(prediction.reference.get("task") or prediction.reference["dataset"], []).append(prediction)
+    return tasks
 
 
 def _prediction(record: SampleRecord) -> Prediction | None:
@@ -67,16 +78,35 @@ def _prediction(record: SampleRecord) -> Prediction | None:
     return Prediction(output, reference, record.truncated, record.repeat)
 
 
-def prediction_files(folder: Path) -> list[Path]:
+def _prediction_files(folder: Path) -> list[Path]:
     files = (file for file in folder.iterdir() if file.suffix.lower() == ".jsonl" and not file.name.startswith("."))
     return sorted(files)
 
 
+def holds_predictions(folder: Path) -> bool:
+    return (folder / KVPRESS_FILE).is_file() or bool(_prediction_files(folder))
+
+
+def read_kvpress(file: Path) -> Setting:
+    """The table that kvpress's evaluation writes for RULER."""
+    predictions = []
+    for row in read_rows(file, ["predicted_answer", "task", "answer"]):
+        if (task := row.text("task").strip().lower()) not in ruler.TASKS:
+            raise row.error(str(unknown("RULER task", task, ruler.TASKS)))
+        if not (answers := row.texts("answer")):
+            raise row.error("'answer' is empty")
+        reference = {"dataset": "ruler", "answers": answers, **ruler.scoring(task)}
+        predictions.append(Prediction(row.text("predicted_answer", empty=True), reference))
+    return Setting(tasks=_by_task(predictions))
+
+
 def read_predictions(folder: Path) -> Setting:
-    """A folder with a file `<task>.jsonl` for each task."""
+    """A folder with a file `<task>.jsonl` for each task, or with kvpress's table."""
+    if (folder / KVPRESS_FILE).is_file():
+        return read_kvpress(folder / KVPRESS_FILE)
     _require_known_format(folder / SETTING_FILE)
     setting = Setting()
-    for file in prediction_files(folder):
+    for file in _prediction_files(folder):
         task = file.stem.lower()
         if task not in TASK_NAMES:
             raise UserError(f"{file}: {unknown('LongBench task', task, TASK_NAMES)}")

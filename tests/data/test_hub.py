@@ -84,6 +84,15 @@ dataset_info:
 ---
 """
 FILES |= {
+    "tatsu-lab/alpaca/data/train-00000-of-00001-a09b74b3ef9c3b56.parquet": parquet({"instruction": "Go", "input": ""}),
+    "openai/openai_humaneval/openai_humaneval/test-00000-of-00001.parquet": parquet({"prompt": "def f():"}),
+    "HuggingFaceH4/MATH-500/test.jsonl": b'{"problem": "1+1", "answer": "2"}',
+    **{
+        f"simonjegou/ruler/4096/test-0000{shard}-of-00002.parquet": parquet(
+            dict(context="c", question="q", answer_prefix="a", answer=[task], task=task, max_new_tokens=9)
+        )
+        for shard, task in enumerate(["vt", "cwe"])
+    },
     "lab/mixed/README.md": CARD,
     "lab/mixed/chats/test-0.parquet": parquet({"messages": [{"role": "user", "content": "first"}]}),
     "lab/mixed/chats/test-1.parquet": parquet({"messages": [{"role": "user", "content": "second"}]}),
@@ -124,6 +133,7 @@ def test_every_hub_data_set_loads_and_then_loads_offline(client, write):
     templates = write("t.json", '{"qasper": "{context}: {input}"}')
     attempts = [("longbench", {"task": "qasper_e", "templates": templates}, True), ("gsm8k", {"shots": 1}, True)]
     attempts += [(name, {}, True) for name in ("sharegpt", "squad_v2", "ms_marco", "multi_news")]
+    attempts += [(name, {}, True) for name in ("alpaca", "humaneval", "math500", "ruler")]
     online = client(*attempts)
     assert [found.get("answers", found) for found in online] == [
         [["so"]],
@@ -132,6 +142,10 @@ def test_every_hub_data_set_loads_and_then_loads_offline(client, write):
         [["Ann"], ["unanswerable"]],
         [["yes"]],
         [["both"]],
+        [[]],
+        [[]],
+        [["2"]],
+        [["vt"], ["cwe"]],
     ]
     assert online[0]["prompts"] == ["story: why"]
     assert online[1]["prompts"] == ["Question: 1+1?\nAnswer: #### 2\n\nQuestion: 2+2?\nAnswer:"]

@@ -13,7 +13,6 @@ from typing import IO, Any
 from harness.core.errors import UserError, require, require_choice
 from harness.data.row import Columns, Row
 
-_SAVED_FOLDER_MARKS = ("state.json", "dataset_dict.json")
 # With one of these in its card, a data set's files do not say by themselves how they are to be read.
 _READING_OPTIONS = ("field", "sep", "delimiter", "header", "names", "column_names", "skiprows", "sample_by", "encoding")
 _ROWS_AT_A_TIME = 256
@@ -29,9 +28,13 @@ class Split:
     columns: list[str] = field(default_factory=list)  # where the card lists them
 
 
+def is_saved_split(path: Path) -> bool:
+    """Whether it is a folder that `Dataset.save_to_disk` wrote."""
+    return (path / "state.json").is_file()
+
+
 def is_saved_folder(path: Path) -> bool:
-    """Whether `save_to_disk` wrote it."""
-    return any((path / mark).is_file() for mark in _SAVED_FOLDER_MARKS)
+    return is_saved_split(path) or (path / "dataset_dict.json").is_file()
 
 
 def saved_rows(folder: Path, split: str | None) -> Iterator[Row]:

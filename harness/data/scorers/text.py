@@ -4,11 +4,13 @@ import re
 import string
 from collections import Counter
 from collections.abc import Sequence
+from statistics import fmean
 
 from harness.core.dataset import Scorer
 from harness.core.registry import register
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f]")  # deleted, as kvpress does; RULER turns them into newlines
 
 
 class BestOfAnswers(Scorer):
@@ -62,3 +64,23 @@ class Contains(BestOfAnswers):
         words = answer.casefold().split()
         pattern = r"(?<![a-z0-9])" + r"\s+".join(map(re.escape, words)) + r"(?![a-z0-9])"
         return float(bool(words and re.search(pattern, output.casefold())))
+
+
+@register
+class SubstringAny(BestOfAnswers):
+    """An answer occurs in the output, in any letter case, even inside a longer word or number, as in RULER."""
+
+    name = "substring_any"
+
+    def compare(self, output: str, answer: str) -> float:
+        return float(answer.lower() in _CONTROL_CHARACTER.sub("", output).lower())
+
+
+@register
+class SubstringAll(SubstringAny):
+    """The share of the answers that occur in the output, each as for substring_any."""
+
+    name = "substring_all"
+
+    def __call__(self, output: str, answers: Sequence[str]) -> float:
+        return fmean(self.compare(output, answer) for answer in answers) if answers else 0.0

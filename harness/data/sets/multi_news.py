@@ -11,6 +11,7 @@ from harness.core.errors import require
 from harness.core.registry import register
 from harness.data.files import UTF8, format_suffix, opened
 from harness.data.published import Groups, OnHub, Source
+from harness.data.readers.library import is_saved_split
 from harness.data.rows import SUFFIXES, read_rows
 
 
@@ -26,7 +27,7 @@ class MultiNews(OnHub):
     def sources(self) -> list[Source]:
         """A file of rows, or the authors' pair of files with a line for each event."""
         documents, path = Source("data/test.src.cleaned", ("test",)), self.local_path()
-        file = documents.find(path) if path and path.is_dir() and not (path / "state.json").is_file() else path
+        file = documents.find(path) if path and path.is_dir() and not is_saved_split(path) else path
         has_rows = file and (not file.is_file() or format_suffix(file) in SUFFIXES)
         return [documents] if has_rows else [documents, Source("data/test.tgt")]
 
