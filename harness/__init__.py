@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import Any
 
+from harness.core.system import require_supported_system
+
 # Imported on first use, so that the command starts without pandas or torch.
 _HOMES = {
     "load": "harness.results",
@@ -23,4 +25,6 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'harness' has no attribute {name!r}")
+    if name == "run":  # its imports would fail first, and less clearly
+        require_supported_system()
     return getattr(import_module(_HOMES[name]), name)

@@ -15,6 +15,7 @@ from harness.core.models import resolve_model
 from harness.core.point import Point
 from harness.core.records import SampleRecord
 from harness.plan import plan_points
+from harness.plan.devices import gpu_obstacle
 from harness.runner.job import Job, ModelCache
 
 _PACKAGES = ("harness", "torch", "transformers", "accelerate", "hydra-core", "datasets", "cupy-cuda12x", "cupy-cuda13x")
@@ -48,7 +49,7 @@ def doctor(argv: list[str]) -> int:
     for index, gpu in enumerate(gpus):
         print(f"cuda:{index}: {gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, CUDA {torch.version.cuda}")
     if not gpus:
-        print("cuda: torch sees no GPU")
+        print(f"cuda: no GPU can be used: {gpu_obstacle() or 'torch sees none'}")
     with tempfile.TemporaryDirectory() as scratch:
         failures = sum(_check_methods(Path(scratch), device) for device in ["cpu", "cuda"][: 1 + bool(gpus)])
     return int(failures > 0)

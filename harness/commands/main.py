@@ -7,6 +7,7 @@ from pkgutil import resolve_name
 from types import FrameType
 
 from harness.core.errors import UserError, unknown
+from harness.core.system import require_supported_system
 
 _COMMANDS = {
     "list": "harness.commands.listing:show",
@@ -28,6 +29,7 @@ _BAD_INPUT = 2
 def main() -> None:
     signal.signal(signal.SIGTERM, _interrupt)
     try:
+        require_supported_system()
         code = dispatch(sys.argv[1:])
         sys.stdout.flush()
     except UserError as error:

@@ -5,6 +5,7 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 from collections.abc import Sequence
 from functools import cache
 
@@ -12,9 +13,10 @@ from filelock import FileLock
 
 from harness.core.digest import digest, file_digest
 from harness.core.errors import UserError, require
-from harness.core.paths import shipped, user_cache
+from harness.core.paths import shipped, user_cache, writing_to_cache
 
-_FLAGS = ("-std=c++17", "-O3", "-march=native", "-fopenmp", "-fPIC", "-shared")
+_FLAGS = ("-std=c++17", "-O3", "-fPIC", "-shared")
+_PREPROCESS_NOTHING = ("-dM", "-E", "-x", "c++", os.devnull)
 
 
 def compiler() -> list[str]:
@@ -26,7 +28,21 @@ def compiler() -> list[str]:
 
 def load_library(source_name: str, flags: Sequence[str] = ()) -> ctypes.CDLL:
     """kernels/<source_name> as a shared library. ctypes releases the GIL during its calls."""
-    return _load(source_name, (*compiler(), *_FLAGS, *flags))
+    return _load(source_name, (*_command(*compiler()), *flags))
+
+
+@cache
+def _command(*program: str) -> tuple[str, ...]:
+    """Apple's compiler has no OpenMP, and before version 15 no -march=native."""
+
+    def accepts(flag: str) -> bool:
+        return not subprocess.run([*program, flag, *_PREPROCESS_NOTHING], capture_output=True, check=False).returncode
+
+    has_threads = accepts("-fopenmp")
+    if not has_threads and accepts("-fopenmp-simd"):
+        print(f"note: native kernels will use one thread, as {program[0]} has no OpenMP", file=sys.stderr)
+    tuning = ["-march=native"] if accepts("-march=native") else []
+    return *program, *_FLAGS, *tuning, "-fopenmp" if has_threads else "-fopenmp-simd"
 
 
 @cache
@@ -34,13 +50,14 @@ def _load(source_name: str, command: tuple[str, ...]) -> ctypes.CDLL:
     folder = shipped("kernels")
     sources = {path.name: file_digest(path) for path in folder.iterdir() if path.is_file()}
     # The predefined macros name the compiler and the processor's features: a cluster's nodes share one cache.
-    macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull], source_name)
+    macros = _run([*command, *_PREPROCESS_NOTHING], source_name)
     library = user_cache("kernels") / f"{digest([source_name, sources, command, sorted(macros.splitlines())])[:24]}.so"
-    with FileLock(library.with_suffix(".lock")):
-        if not library.exists():
-            unfinished = library.with_suffix(".tmp")
-            _run([*command, "-x", "c++", str(folder / source_name), "-o", str(unfinished)], source_name)
-            unfinished.replace(library)
+    if not library.exists():  # a cache that is only readable still serves what it has
+        with writing_to_cache(library.parent), FileLock(library.with_suffix(".lock")):
+            if not library.exists():
+                unfinished = library.with_suffix(".tmp")
+                _run([*command, "-x", "c++", str(folder / source_name), "-o", str(unfinished)], source_name)
+                unfinished.replace(library)
     return ctypes.CDLL(str(library))
 
 

@@ -38,6 +38,7 @@ class Workload:
     threads: int | None = None  # compute threads on a CPU; torch's number by default
     prefill_chunk: int = 8192  # most tokens in one prefill pass
     compile: bool = False
+    cuda_graphs: bool = True  # On a GPU, small passes are replayed from CUDA graphs.
     # The baseline is timed beside the method, batch by batch. By default it is wherever it needs no second model.
     interleave: bool | None = None
     kl: bool = True  # measure KL from the baseline where a method alters the KV cache

@@ -4,6 +4,7 @@ import os
 import platform
 import socket
 import subprocess
+import sys
 from collections import Counter
 from datetime import UTC, datetime
 from functools import cache
@@ -61,6 +62,8 @@ def _threads(point: Point) -> list[str]:
 @cache
 def _processor(info: Path = Path("/proc/cpuinfo")) -> str:
     """With its family and model, as a virtual machine gives several generations one name."""
+    if sys.platform == "darwin":
+        return subprocess.check_output(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
     lines = info.read_text().splitlines() if info.exists() else []
     facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
     name = facts.get("model name", platform.machine())

@@ -80,7 +80,7 @@ class WorkerProcess:
 
     def stop(self) -> None:
         """Ends the worker and all that it started. It holds nothing unsaved."""
-        with suppress(ProcessLookupError):
+        with suppress(ProcessLookupError, PermissionError):  # macOS refuses a group that holds only ended processes
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
         self.connection.close()

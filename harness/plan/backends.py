@@ -72,6 +72,7 @@ def keys_in_force(workload: Workload, backend: BackendConfig) -> dict[str, Any]:
     """The workload without the keys that cannot act. Fixed batches have no key of load."""
     idle = {*backend.unused_keys, *(key for key in ("offset", *LOAD_KEYS) if getattr(workload, key) is None)}
     idle |= {"batch_size"} if workload.under_load else {"arrivals"}
+    idle |= {"cuda_graphs"} if workload.device == "cpu" else set()
     idle |= {"burstiness"} if workload.request_rate is None else set()
     return {key: value for key, value in vars(workload).items() if key not in idle}
 

@@ -14,6 +14,10 @@ from omegaconf import DictConfig
 from harness.core.errors import UserError, require
 
 _GPU_REQUESTS = ("gpus_per_node", "gpus_per_task")
+_NO_DEVICE, _STUB_LIBRARY = 100, 34  # what the driver answers where there is no GPU
+_CAPABILITY_MAJOR = 75  # an attribute of a device
+_FIRST_WITH_BFLOAT16 = 8
+_OTHER_TORCH = "install a build of torch that suits it (docs/gpu.md says how)"
 
 
 @dataclass(frozen=True)
@@ -38,25 +42,50 @@ class Site:
             require(gpu_obstacle() is None, f"device=cuda needs a GPU, but {gpu_obstacle()}")
         return asked
 
+    def unused_gpu(self) -> str | None:
+        """What to tell a user whose `device=auto` passes over a GPU that is there."""
+        if self.gpus is None and (gpu_names() or _driver_failure()) and gpu_obstacle():
+            return f"running on the CPU, although this machine has a GPU: {gpu_obstacle()}"
+        return None
+
+
+def default_dtype(device: str) -> str:
+    """Where planning sees no GPU, as on a login node, it takes the points' GPU to be a recent one."""
+    if device != "cuda":
+        return "float32"
+    return "bfloat16" if all(major >= _FIRST_WITH_BFLOAT16 for _, major in _gpus()) else "float16"
+
 
 def runs_here(launcher: DictConfig) -> bool:
     """Whether this Hydra launcher runs its jobs in this process."""
     return str(launcher._target_).endswith((".WorkersLauncher", ".BasicLauncher"))
 
 
-@cache
 def gpu_names() -> list[str]:
-    """The GPUs that CUDA_VISIBLE_DEVICES leaves to this process. No context is made, so no memory is taken."""
+    """The GPUs that CUDA_VISIBLE_DEVICES leaves to this process."""
+    return [name for name, _ in _gpus()]
+
+
+@cache
+def _gpus() -> list[tuple[str, int]]:
+    """Each one's name and major compute capability. No context is made, so no memory is taken."""
     driver, count = _driver(), ctypes.c_int()
     if driver is None or driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
         return []
-    names = []
+    gpus = []
     for ordinal in range(count.value):
-        device, name = ctypes.c_int(), ctypes.create_string_buffer(256)
+        device, major, name = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(256)
         driver.cuDeviceGet(ctypes.byref(device), ordinal)
         driver.cuDeviceGetName(name, len(name), device)
-        names.append(name.value.decode())
-    return names
+        driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
+        gpus.append((name.value.decode(), major.value))
+    return gpus
+
+
+def _driver_failure() -> int | None:
+    """The error of a driver that is installed but cannot start."""
+    status = driver.cuInit(0) if (driver := _driver()) else 0
+    return None if status in (0, _NO_DEVICE, _STUB_LIBRARY) else status
 
 
 def driver_version() -> int | None:
@@ -68,16 +97,21 @@ def driver_version() -> int | None:
 @cache
 def gpu_obstacle() -> str | None:
     """Why torch cannot use a GPU here; None if it can."""
-    spec = find_spec("torch")
-    built_for = runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"] if spec and spec.origin else None
-    if built_for is None:
-        return "this build of torch has no CUDA support"
+    if (built_for := _cuda_of_torch()) is None:
+        return "this build of torch has no CUDA support" + (f": {_OTHER_TORCH}" if gpu_names() else "")
+    if failure := _driver_failure():
+        return f"the NVIDIA driver cannot start (CUDA error {failure}): see what nvidia-smi says, or reboot"
     if not gpu_names():
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
         return "none is visible" + ("" if hidden is None else f" with CUDA_VISIBLE_DEVICES={hidden!r}")
     if (driver_version() or 0) // 1000 < int(built_for.split(".")[0]):
-        return f"the driver is too old for this build of torch, which is for CUDA {built_for}"
+        return f"the driver is too old for this build of torch, which is for CUDA {built_for}: update it, or {_OTHER_TORCH}"
     return None
+
+
+def _cuda_of_torch() -> str | None:
+    spec = find_spec("torch")
+    return runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"] if spec and spec.origin else None
 
 
 def gpu_groups(devices: Any) -> list[list[int]] | None:

@@ -19,7 +19,7 @@ from harness.core.point import Point
 from harness.core.workload import Slo, Workload
 from harness.plan import backends, keys, models
 from harness.plan.config import Selection, build, build_top_level
-from harness.plan.devices import Site
+from harness.plan.devices import Site, default_dtype
 from harness.plan.load import check_slo, resolve_load
 from harness.plan.plugins import code_digests, dataset_classes, plugins_for
 from harness.plan.source import Config
@@ -128,9 +128,11 @@ class Resolver:
         require(fraction is None or workload.kv_budget is None, "give kv_fraction or kv_budget, not both")
         require_choice("device", workload.device, ("auto", "cpu", "cuda"))
         require_choice("dtype", workload.dtype, ("auto", "float32", "bfloat16", "float16"))
+        if workload.device == "auto" and (note := self._site.unused_gpu()) and note not in self.notes:
+            self.notes.append(note)
         workload.device = self._site.device(workload.device)
         if workload.dtype == "auto":
-            workload.dtype = "bfloat16" if workload.device == "cuda" else "float32"
+            workload.dtype = default_dtype(workload.device)
         if workload.temperature == 0:
             workload.temperature, workload.top_p = 0.0, 1.0
         return workload

@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 
 from harness.results.caveats import truncation
 from harness.results.drift import slowdown
+from harness.results.kernel_warnings import kernel_warnings
 from harness.results.load_warnings import load_warnings
 from harness.results.measures import Row
 from harness.results.runs import Pair, Run
@@ -41,6 +42,7 @@ def warnings(row: Row, pair: Pair, samples: Samples) -> Iterator[str]:
     if row["active_rate"] == 0:
         yield "the method never acted"
     yield from load_warnings(row, samples.records)
+    yield from kernel_warnings(row, pair)
     if pair.baseline and pair.baseline.status != "ok":
         yield f"its baseline is {pair.baseline.status}"
     elif pair.baseline and pair.baseline.hardware != pair.run.hardware and not row.get("pairing"):

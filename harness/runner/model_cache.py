@@ -52,10 +52,12 @@ class ModelCache:
         source = self.source(point)
         if self._engine is None:
             device = Device(point.workload.device, self.spread)
+            device.uses_graphs = point.workload.cuda_graphs
             device.release()
             began = time.perf_counter()
             self._engine = Engine(source, device, _loader(point))
             self._load_s = time.perf_counter() - began
+        self._engine.device.uses_graphs = point.workload.cuda_graphs
         if point.workload.compile:
             self._engine.compile(max(point.workload.concurrency or point.workload.batch_size, _FEWEST_COMPILED_TOKENS))
         return self._engine, self._load_s

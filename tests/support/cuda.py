@@ -46,7 +46,7 @@ class InterpretedGpu(CudaDevice):
 
     def __init__(self):
         Device.__init__(self, "cuda")
-        self.processors, self.has_flash, self._grouped = 2, True, {}
+        self.processors, self.has_flash, self.has_bfloat16, self._grouped = 2, True, True, {}
         _flash_on_the_cpu()
 
     def attention(self, shapes, dtype, layers):

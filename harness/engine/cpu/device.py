@@ -17,6 +17,7 @@ from harness.engine.cpu.attention import NativeAttention
 from harness.engine.cpu.blocks import fuse_blocks
 from harness.engine.cpu.linear import plain_linear, prepack_linears
 from harness.engine.cpu.norms import NativeNorm
+from harness.engine.cpu.memory import private_bytes
 from harness.engine.device import Device, Peak
 from harness.engine.kv.block import KVShape
 from harness.engine.model.experts import ExpertLayer, expert_layers
@@ -49,8 +50,7 @@ class CpuDevice(Device, kind="cpu"):
         peak, process, ended = Peak(), psutil.Process(), threading.Event()
 
         def read() -> None:
-            memory = process.memory_info()
-            peak.bytes = max(peak.bytes, memory.rss - getattr(memory, "shared", 0))
+            peak.bytes = max(peak.bytes, private_bytes(process))
 
         def poll() -> None:
             while not ended.wait(_MEMORY_POLL_S):

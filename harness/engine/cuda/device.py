@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from harness.core.errors import require
+from harness.core.errors import UserError, require
 from harness.engine.attention import Attention
 from harness.engine.cuda.self_check import cause_of, check_attention
 from harness.engine.device import CopyLane, Device, Fence, Peak
@@ -48,15 +48,16 @@ class StreamLane(CopyLane):
 
 class CudaDevice(Device, kind="cuda"):
     def __init__(self, kind: str = "cuda", spread: bool = False) -> None:
-        require(torch.cuda.is_available(), "device=cuda, but torch sees no GPU")
+        require(torch.cuda.is_available(), "device=cuda, but torch sees no GPU: `harness doctor` says why")
         super().__init__(kind, spread)
         self.gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count() if spread else 1)]
         self.torch = self.gpus[0]
         properties = [torch.cuda.get_device_properties(gpu) for gpu in self.gpus]
+        for gpu, facts in zip(self.gpus, properties, strict=True):
+            _require_kernels_for(gpu, facts)
         self.processors = properties[0].multi_processor_count
-        self.has_flash = torch.backends.cuda.is_flash_attention_available() and all(
-            gpu.major >= 8 for gpu in properties
-        )
+        self.has_bfloat16 = all(facts.major >= 8 for facts in properties)
+        self.has_flash = self.has_bfloat16 and torch.backends.cuda.is_flash_attention_available()  # both need sm_80
         self._grouped: dict[Hashable, bool] = {}
         # On Hopper torch prefers cuDNN's attention, which builds a plan for each new length and keeps it. The
         # baseline, which runs first, would pay for that at every token, and the methods after it would not.
@@ -94,6 +95,8 @@ class CudaDevice(Device, kind="cuda"):
 
     def attention(self, shapes: Sequence[KVShape], dtype: torch.dtype, layers: Sequence[AttentionLayer]) -> Attention:
         """The fastest that is seen to agree with the reference on this GPU."""
+        if dtype == torch.bfloat16 and not self.has_bfloat16:
+            print("note: this GPU only emulates bfloat16, slowly: set dtype=float16", file=sys.stderr)
         for has_flash in (True, False) if self.has_flash else (False,):
             try:
                 from harness.engine.cuda.attention import PagedAttention  # Triton comes only with torch's GPU builds
@@ -161,6 +164,18 @@ class CudaDevice(Device, kind="cuda"):
     @cached_property
     def _recording_stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(self.torch)
+
+
+def _require_kernels_for(gpu: torch.device, facts: Any) -> None:
+    try:
+        torch.ones(1, device=gpu).add_(1).item()
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise UserError(f"the {facts.name} cannot be used: {cause_of(error)}") from error
+        raise UserError(
+            f"this build of torch has no kernels for the {facts.name} (sm_{facts.major}{facts.minor}), only for "
+            f"{', '.join(torch.cuda.get_arch_list())}: install one that has (docs/gpu.md says how), or set device=cpu"
+        ) from error
 
 
 @contextmanager
