@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from unittest.mock import patch
 
@@ -27,8 +28,10 @@ from harness.runner.timings import timings
 
 _GUIDELLM = "guidellm==0.8.1"
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_PROMPT_TOKENS, _NEW_TOKENS = 128, 32
-_REQUESTS = {1: 6, 4: 12}  # by concurrency
+_PROMPT_TOKENS = 128
+# With equal lengths the clients would move in step, and a millisecond would decide which prompts share a pass.
+_NEW_TOKENS = (20, 44, 28, 36, 32)
+_REQUESTS = {1: 5, 4: 20}  # by concurrency
 _THEIR_NAMES = {
     "ttft_ms": ("time_to_first_token_ms", 1),
     "tpot_ms": ("inter_token_latency_ms", 1),
@@ -37,10 +40,10 @@ _THEIR_NAMES = {
 }
 
 
-def run(data: Path, rounds: int = 2) -> Iterator[Comparison]:
+def run(data: Path, rounds: int = 4) -> Iterator[Comparison]:
     python, source = peer_python(_GUIDELLM), ModelSource(ModelConfig(_MODEL))
-    tokens = source.tokenizer((data / "wikitext" / "wiki.test.raw").read_text(encoding="utf-8")[:20_000]).input_ids
-    texts = [source.tokenizer.decode(tokens[at : at + _PROMPT_TOKENS]) for at in range(0, 2048, _PROMPT_TOKENS)]
+    tokens = source.tokenizer((data / "wikitext" / "wiki.test.raw").read_text(encoding="utf-8")[:30_000]).input_ids
+    texts = [source.tokenizer.decode(tokens[at : at + _PROMPT_TOKENS]) for at in range(0, 4096, _PROMPT_TOKENS)]
     # One thread leaves a core to the client, so that both clients see the same server.
     workload = Workload(device="cpu", threads=1, concurrency=max(_REQUESTS))
     with closing(LlamaCppBackend(LlamaCpp(gguf=str(gguf_file(_MODEL))), workload, source, 256)) as server:
@@ -60,7 +63,7 @@ def _ours(source: ModelSource, endpoint: Endpoint, texts: Sequence[str], concurr
     workload = Workload(concurrency=concurrency, arrivals="closed_loop")
     with patch.dict("os.environ", OPENAI_API_KEY=endpoint.key):
         backend = OpenAiBackend(OpenAi(url=f"http://{endpoint.address}"), workload, source)
-    requests = [Request(source.tokenizer(text).input_ids, _NEW_TOKENS) for text in texts]
+    requests = [Request(source.tokenizer(text).input_ids, count) for text, count in zip(texts, cycle(_NEW_TOKENS))]
     served = UnderLoad(backend, workload).generate(requests)
     require(not any(each.error for each in served), "our client had failed requests")
     records = [{"sample_id": str(at), **times} for at, times in enumerate(timings(served, under_load=True))]
@@ -71,7 +74,8 @@ def _ours(source: ModelSource, endpoint: Endpoint, texts: Sequence[str], concurr
 def _theirs(python: Path, endpoint: Endpoint, texts: Sequence[str], concurrency: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         prompts, report = Path(folder) / "prompts.json", Path(folder) / "report.json"
-        prompts.write_text(json.dumps([{"prompt": text, "output_tokens_count": _NEW_TOKENS} for text in texts]))
+        rows = [{"prompt": text, "output_tokens_count": count} for text, count in zip(texts, cycle(_NEW_TOKENS))]
+        prompts.write_text(json.dumps(rows))
         options = {
             "backend": {
                 "kind": "openai_http",
@@ -87,8 +91,13 @@ def _theirs(python: Path, endpoint: Endpoint, texts: Sequence[str], concurrency:
             "output": {"kind": "json", "path": str(report)},
         }
         words = [word for name, value in options.items() for word in (f"--{name}", json.dumps(value))]
-        ran = subprocess.run([python.with_name("guidellm"), "run", "--disable-console", *words], cwd=folder)
-        require(ran.returncode == 0, "guidellm failed: its error is above")
+        ran = subprocess.run(
+            [python.with_name("guidellm"), "run", "--disable-console", *words],
+            cwd=folder,
+            capture_output=True,
+            text=True,
+        )
+        require(ran.returncode == 0, f"guidellm failed: {ran.stderr[-500:]}")
         metrics = json.loads(report.read_text())["benchmarks"][0]["metrics"]
     require(metrics["request_totals"]["successful"] == len(texts), "guidellm had failed requests")
     return {name: metrics[theirs]["successful"]["mean"] * scale for name, (theirs, scale) in _THEIR_NAMES.items()}

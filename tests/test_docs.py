@@ -44,6 +44,9 @@ def home(tmp_path_factory, shared_data, tiny_model):
     harness.run(f"model.id={tiny_model()}", "method=none", *scored, "max_new_tokens=4", f"output={runs}")
     (home / "results" / "reference").symlink_to(ROOT / "results" / "reference")
     (home / "questions.csv").write_text("prompt\nWhy?\n")
+    (home / "conversation_trace.jsonl").symlink_to(shared_data / "traces" / "mooncake_conversation_trace.jsonl")
+    for name in ("bf16", "q4_0"):
+        (home / f"{name}.gguf").write_text(f"GGUF {name}")
     torch.save({"fc.weight": torch.ones(2, 4)}, home / "pytorch_model.bin")
     (home / "pred").symlink_to(shared_data / "longbench_pred" / "pred")
     shutil.copytree(shared_data / "longbench_pred" / "pred_e" / "allam", home / "pred_e" / "mine")
@@ -52,7 +55,9 @@ def home(tmp_path_factory, shared_data, tiny_model):
 
 @pytest.mark.real_model
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page != "docs/extending.md"])
-def test_commands(page, home, shared_data, tiny_model, monkeypatch):
+def test_commands(page, home, shared_data, tiny_model, monkeypatch, request):
+    if any("backend=llamacpp" in arguments for arguments in commands(page)):
+        request.getfixturevalue("llama_server")
     monkeypatch.chdir(home)
     monkeypatch.setenv("HARNESS_DATA", str(shared_data))
     trained = None  # what is trained on a tiny model can be used only with that

@@ -16,14 +16,16 @@ _NEAREST_FLAGS = {
         Seam.WEIGHTS: "backend.args='--n-cpu-moe N'",
         Seam.CONTEXT: "backend.args=--cache-prompt",
         Seam.TRANSPORT: "backend.args='--cache-type-k q8_0 --cache-type-v q8_0'",
+        Seam.FORMAT: "backend.args='--cache-type-k q8_0 --cache-type-v q8_0'",
         Seam.KEEP: "backend.args='--context-shift --keep N'",
         Seam.PROPOSE: "backend.args='--spec-type ngram-simple'",
     },
     "openai": {
         Seam.WEIGHTS: "the server's --cpu-offload-gb",
         Seam.CONTEXT: "backend.prefix_cache=true",
-        Seam.TRANSPORT: "the server's --kv-cache-dtype fp8",
-        Seam.KEEP: "the server's --kv-cache-dtype fp8",
+        Seam.TRANSPORT: "the server's --kv-cache-dtype",
+        Seam.FORMAT: "the server's --kv-cache-dtype",
+        Seam.KEEP: "the server's --kv-cache-dtype",
         Seam.PROPOSE: "vLLM's --speculative-config, or SGLang's --speculative-algorithm",
     },
 }

@@ -1,9 +1,24 @@
 """From the command line to the table, against a scripted server."""
 
+from dataclasses import replace
+
 import pytest
 
 import harness
+from harness.core.backend_config import OpenAi
+from harness.core.dataset import Sample
+from tests.support.running import make_job
 from tests.support.scripted_server import scripted_server
+
+
+def test_a_server_can_be_timed_beside_its_baseline(tiny_model):
+    samples = [Sample(str(at), "", token_ids=(at, 2), max_new_tokens=3) for at in range(2)]
+    job = make_job(tiny_model(), samples, interleave=True)
+    with scripted_server(lambda reply: reply.complete(0.05)) as slow, scripted_server() as fast:
+        job.point = replace(job.point, id="tested", backend=OpenAi(url=fast.url, baseline_url=slow.url))
+        records = [record for batch in job.records() for record in batch]
+    assert len(slow.seen) == len(fast.seen) == 1 + 2
+    assert [record.paired["ttft_ms"] >= 50 for record in records] == [True, True]
 
 
 @pytest.mark.slow
