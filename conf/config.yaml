@@ -28,6 +28,7 @@ hydra:
         harness status [DIR]            show how far a results folder has come
         harness parse | table           list results, or lay them out for a paper
         harness plot | report           draw figures, or write a page of findings
+        harness claims [DIR]            set each published claim beside what was measured
         harness tune KEY=A,B ...        search these axes for the best setting within a limit on quality
         harness score | export          score or write predictions in LongBench's format
         harness doctor                  check this installation

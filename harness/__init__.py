@@ -9,6 +9,7 @@ from harness.core.system import require_supported_system
 _HOMES = {
     "load": "harness.results",
     "run": "harness.commands.api",
+    "claims": "harness.commands.claims",
     "register": "harness.core.registry",
     "Method": "harness.core.method",
     "Seam": "harness.core.method",

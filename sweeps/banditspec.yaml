@@ -46,3 +46,35 @@ sizes:
           - banditspec.policy: fixed
             banditspec.gamma: [4, -1]
             banditspec.all_quota: [156, 256, 356, 512]
+# The ratios are those of the paper's tokens a second. A speed-up over plain decoding counts as reproduced at nine tenths
+# of its value, and one over another drafter if it is above 1.
+claims:
+  - says: On Spec-Bench, UCBSpec is 2.96 times as fast as plain decoding
+    source: &paper BanditSpec, arXiv 2505.15141
+    published: 2.96
+    points: &ucb {method: banditspec, banditspec.policy: ucb, dataset: spec_bench}
+    conditions: &setting {model: llama3-8b, hardware: A100, batch_size: 1}
+    measure: speedup
+    at_least: 2.66
+  - says: On Spec-Bench, EXP3Spec is 2.86 times as fast as plain decoding
+    source: *paper
+    published: 2.86
+    points: {method: banditspec, banditspec.policy: exp3, dataset: spec_bench}
+    conditions: *setting
+    measure: speedup
+    at_least: 2.57
+  - says: UCBSpec accepts 3.98 tokens a round
+    source: *paper
+    published: 3.98
+    points: *ucb
+    conditions: {model: llama3-8b}
+    measure: mean_accepted_tokens
+    at_least: 3.58
+  - says: UCBSpec is faster than EAGLE alone, the best of its arms
+    source: *paper
+    published: 1.08
+    points: *ucb
+    against: {banditspec.policy: fixed, banditspec.arms: "[eagle:4]"}
+    conditions: *setting
+    measure: speedup
+    at_least: 1

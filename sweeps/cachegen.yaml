@@ -39,3 +39,36 @@ sizes:
             cachegen.level: [1, 2, 3]
           - cachegen.codec: uniform
             cachegen.level: [1, 2]
+# A published ratio counts as reproduced at nine tenths of its value, and a published range at its lower end.
+claims:
+  - says: The KV cache is 3.5 to 4.3 times smaller than with uniform quantisation of similar quality, taken as 8 bits
+    source: &paper CacheGen, arXiv 2310.07240
+    published: 3.5 to 4.3
+    points: &usual {method: cachegen, cachegen.codec: released, cachegen.level: 2, cachegen.rule: fixed}
+    against: &eight_bits {cachegen.codec: uniform, cachegen.level: 2}
+    conditions: &setting {model: mistral-7b, hardware: A40, cachegen.bandwidth_gbps: 3, dataset: [longchat, longbench]}
+    measure: bits_per_value_reduction
+    at_least: 3.5
+  - says: At 3 Gbit/s the first token comes 3.1 to 4.7 times as soon as when the text is sent
+    source: *paper
+    published: 3.1 to 4.7
+    points: *usual
+    against: {cachegen.codec: text}
+    conditions: {model: mistral-7b, hardware: A40, cachegen.bandwidth_gbps: 3, dataset: longchat}
+    measure: ttft_speedup
+    at_least: 3.1
+  - says: At 3 Gbit/s the first token comes 1.67 to 1.81 times as soon as with 8 bits
+    source: *paper
+    published: 1.67 to 1.81
+    points: *usual
+    against: *eight_bits
+    conditions: *setting
+    measure: ttft_speedup
+    at_least: 1.67
+  - says: Accuracy falls by at most 2 points
+    source: *paper
+    published: -2
+    points: *usual
+    conditions: {model: mistral-7b, cachegen.bandwidth_gbps: 3, dataset: longchat}
+    measure: score_change
+    at_least: -2

@@ -34,3 +34,45 @@ sizes:
         expert_cache.num_predict_expert_per_layer: 0
         expert_cache.early_preempt: true
         expert_cache.reorder_experts: false
+# A published ratio counts as reproduced at nine tenths of its value, and a published range at its lower end.
+claims:
+  - says: Prefill is 2.21 times as fast as with an LRU cache
+    source: &paper ProMoE, arXiv 2410.22134
+    published: 2.21
+    points: &promoe {method: expert_cache, expert_cache.cache_policy: lru, expert_cache.reorder_experts: true}
+    against: &lru
+      expert_cache.num_predict_expert_per_layer: 0
+      expert_cache.cache_policy: lru
+      expert_cache.early_preempt: false
+      expert_cache.reorder_experts: false
+    conditions: &setting
+      model: [deepseek-v2-lite, qwen1.5-moe, qwen2-57b-a14b, mixtral-8x7b]
+      hardware: RTX 4090
+      dataset: sharegpt
+      batch_size: 1
+    measure: ttft_speedup
+    at_least: 1.99
+  - says: Decoding is 1.31 times as fast as with an LRU cache
+    source: *paper
+    published: 1.31
+    points: *promoe
+    against: *lru
+    conditions: *setting
+    measure: tpot_speedup
+    at_least: 1.18
+  - says: Prefill is 1.42 times as fast as with static placement and two spare slots
+    source: *paper
+    published: 1.42
+    points: *promoe
+    against: &static {expert_cache.cache_policy: static-2, expert_cache.reorder_experts: false}
+    conditions: *setting
+    measure: ttft_speedup
+    at_least: 1.28
+  - says: Decoding is 1.47 times as fast as with static placement and two spare slots
+    source: *paper
+    published: 1.47
+    points: *promoe
+    against: *static
+    conditions: *setting
+    measure: tpot_speedup
+    at_least: 1.32

@@ -23,3 +23,29 @@ sizes:
         dataset: pml
         dataset.scorer: contains
         prompt_cache.encoding: [joint, isolated]
+# A published ratio counts as reproduced at nine tenths of its value, and a published range at its lower end.
+claims:
+  - says: The first token comes up to 8 times as soon on a GPU
+    source: &paper Prompt Cache, arXiv 2311.04934
+    published: 8
+    points: {method: prompt_cache, device: cuda}
+    conditions: {model: llama2-7b}
+    measure: ttft_speedup
+    over: best
+    at_least: 7.2
+  - says: The first token comes up to 60 times as soon on a CPU
+    source: *paper
+    published: 60
+    points: {method: prompt_cache, device: cpu}
+    conditions: {model: llama2-7b}
+    measure: ttft_speedup
+    over: best
+    at_least: 54
+  - says: Accuracy is maintained
+    source: *paper
+    published: no loss
+    points: {method: prompt_cache}
+    conditions: {model: llama2-7b, dataset: longbench}
+    measure: score_change
+    at_least: -1
+    allow_truncation: true

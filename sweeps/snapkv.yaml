@@ -37,3 +37,37 @@ sizes:
         ignore_eos: true
         snapkv.policy: vote
         snapkv.max_capacity_prompt: 2048
+# A published ratio counts as reproduced at nine tenths of its value, and a published range at its lower end.
+claims:
+  - says: Decoding is about 3.6 times as fast at 16K tokens
+    source: &paper SnapKV, arXiv 2404.14469
+    published: 3.6
+    points: {method: snapkv, snapkv.policy: vote}
+    conditions: {model: lwm-text-chat-1m, hardware: A100, kv_budget: 2048, dataset.length: 16384, batch_size: 2}
+    measure: tpot_speedup
+    at_least: 3.24
+  # These are means over the paper's 16 tasks, less the full cache's 42.56. Each holds within half a point.
+  - says: With 1,024 entries, the mean LongBench score falls by 1.10 points
+    source: *paper
+    published: -1.1
+    points: {method: snapkv, snapkv.policy: vote, dataset: longbench, kv_budget: 1024}
+    conditions: {model: mistral-7b}
+    measure: score_change
+    at_least: -1.6
+    allow_truncation: true
+  - says: With 2,048 entries, the mean LongBench score falls by 0.57 points
+    source: *paper
+    published: -0.57
+    points: {method: snapkv, snapkv.policy: vote, dataset: longbench, kv_budget: 2048}
+    conditions: {model: mistral-7b}
+    measure: score_change
+    at_least: -1.07
+    allow_truncation: true
+  - says: With 4,096 entries, the mean LongBench score falls by 0.18 points
+    source: *paper
+    published: -0.18
+    points: {method: snapkv, snapkv.policy: vote, dataset: longbench, kv_budget: 4096}
+    conditions: {model: mistral-7b}
+    measure: score_change
+    at_least: -0.68
+    allow_truncation: true

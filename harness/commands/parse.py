@@ -108,8 +108,8 @@ def beside(sources: list[str], name: str) -> Path:
     return first / name if first.is_dir() else first.with_name(f"{first.stem}-{name}")
 
 
-def table_format(arguments: argparse.Namespace, formats: list[str]) -> str:
-    kind: str = arguments.format or (arguments.output and arguments.output.suffix[1:].lower()) or "csv"
+def table_format(arguments: argparse.Namespace, formats: list[str], default: str = "csv") -> str:
+    kind: str = arguments.format or (arguments.output and arguments.output.suffix[1:].lower()) or default
     require_choice("table format", kind, formats)
     return kind
 

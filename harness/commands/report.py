@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
+from harness.commands.claims import add_sweep, chosen_claims
 from harness.commands.parse import ResultsParser, beside, limits_of, print_remarks, runs_behind, save
 from harness.core.errors import require
 from harness.report.page import page
 from harness.report.view import View
+from harness.results.claims import judge
 from harness.results.selection import select
 from harness.results.sources import open_runs, read
 
@@ -14,6 +16,7 @@ def report(argv: list[str]) -> None:
     parser = ResultsParser("report", "Writes one HTML page: findings, figures, the table, outputs and failures.")
     parser.add_argument("-o", "--output", metavar="FILE", type=Path, help="DIR/report.html by default")
     parser.add_limits()
+    add_sweep(parser)
     arguments = parser.parse_intermixed_args(argv)
     limits = limits_of(arguments)
     output = arguments.output or beside(arguments.sources, "report.html")
@@ -24,5 +27,7 @@ def report(argv: list[str]) -> None:
     print_remarks(table)
     runs = runs_behind(arguments)
     baselines = open_runs([Path(arguments.baseline).expanduser()]) if arguments.baseline else runs
-    save(output, page(View(table), runs, baselines, limits).encode(errors="replace"))
+    claims = chosen_claims(arguments.sources, arguments.sweep)
+    verdicts = judge(claims, table) if claims else []
+    save(output, page(View(table), runs, baselines, limits, verdicts).encode(errors="replace"))
     print(output)

@@ -11,6 +11,7 @@ from harness.plan.config import Settings
 from harness.plan.describe import labels
 from harness.plan.planner import Plan, Planned
 from harness.results.text import one_line
+from harness.store.claims import write_claims
 from harness.store.reading import Status
 from harness.store.writing import Store
 
@@ -37,6 +38,8 @@ def run_sweep(plan: Plan, launch: Launch) -> Swept:
     if settings.dry_run:
         _print_points(plan, store, states)
     print(_headline(plan, states, len(pending)), file=sys.stdout if settings.dry_run else sys.stderr)
+    if not settings.dry_run:
+        write_claims(store.root, plan.claims)
     if settings.dry_run or not pending:
         return Swept(plan, store, [])
     for planned in pending:

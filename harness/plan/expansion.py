@@ -1,15 +1,17 @@
 """From the command line and its sweep files to the keys, for each point, that differ from the config."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from harness.core import registry
+from harness.core.claims import Claim
 from harness.core.errors import require
 from harness.plan import keys
 from harness.plan.config import Settings, build, plain
 from harness.plan.grid import Assignment, Grid, Product, expand, override
 from harness.plan.source import ConfigSource
-from harness.plan.sweep_file import read_sweep
+from harness.plan.sweep_file import read_sweep, read_sweep_claims
 
 # What a sweep file says about its own model does not hold for another.
 _DISPLACED = {"model": {"model.id", "model.revision"}, "model.id": {"model", "model.revision"}}
@@ -19,6 +21,7 @@ _DISPLACED = {"model": {"model.id", "model.revision"}, "model.id": {"model", "mo
 class Expansion:
     assignments: list[Assignment]
     typed: set[str] = field(default_factory=set)  # the keys that the command line gave
+    claims: dict[str, list[Claim]] = field(default_factory=dict)  # by the name of their sweep
 
 
 def expand_sweep(source: ConfigSource) -> Expansion:
@@ -32,9 +35,10 @@ def expand_sweep(source: ConfigSource) -> Expansion:
     names, sizes = [name for name in setting("sweep") if name], setting("size")
     require(names or sizes == [None], "size= chooses among a sweep file's sizes: add sweep=NAME")
     grid = [product for name in names for size in sizes for product in read_sweep(name, size, source)]
+    claims = {Path(name).stem: read_sweep_claims(name, source) for name in names}
     source.offer_registered()
     columns = _columns(source)
-    return Expansion(expand(_narrowed(grid or [Product()], columns)), set(columns))
+    return Expansion(expand(_narrowed(grid or [Product()], columns)), set(columns), claims)
 
 
 def _columns(source: ConfigSource) -> dict[str, list[Any]]:

@@ -5,6 +5,7 @@ import sys
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
+from harness.core.claims import Claim
 from harness.core.errors import UserError, require
 from harness.core.point import Point
 from harness.core.records import PointRecord
@@ -38,6 +39,7 @@ class Plan:
     settings: Settings
     flags: list[str]  # Hydra's flags that found the config
     resolver: Resolver
+    claims: dict[str, list[Claim]]  # by the name of their sweep
 
     def with_keys(self, planned: Planned, values: Config) -> Planned:
         """The same point with other values for some top-level keys."""
@@ -72,7 +74,7 @@ def make_plan(source: ConfigSource) -> Plan:
     require(on_gpu or settings.devices is None, "devices names GPUs, but no point runs on one")
     if on_gpu and not site.elsewhere:
         worker_gpus(settings.devices)
-    return Plan(points, settings, source.flags, resolver)
+    return Plan(points, settings, source.flags, resolver, expansion.claims)
 
 
 def _resolve(configs: list[Composed], resolver: Resolver) -> tuple[list[Planned], list[str | None], list[str]]:

@@ -1,6 +1,8 @@
 """Finds and reads the grid files that `sweep=` names."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from harness.core import registry
+from harness.core.claims import Claim, parse_claims
 from harness.core.errors import UserError, require, require_choice
 from harness.core.paths import shipped
 from harness.plan import keys
@@ -18,6 +21,7 @@ from harness.plan.yaml_limits import require_modest_yaml
 
 FORMAT = 1
 _SUFFIXES = (".yaml", ".yml")
+_COLUMNS_WITHOUT_KEYS = ("hardware", "timing", "point", "model_id")
 _SWEEP_FUNCTION = re.compile(r"(range|choice|glob|sort|shuffle|interval)\(.*\)")
 
 
@@ -32,6 +36,24 @@ def sweep_files(source: ConfigSource) -> dict[str, Path]:
 
 
 def read_sweep(name: str, size: str | None, source: ConfigSource) -> Grid:
+    with _opened(name, source) as content:
+        return _Reader(source).file(content, size)
+
+
+def read_sweep_claims(name: str, source: ConfigSource) -> list[Claim]:
+    with _opened(name, source) as content:
+        claims = parse_claims(content.get("claims", []))
+        if claims:
+            registry.load_plugins(build(Settings, {"plugins": content.get("plugins", [])}).plugins)
+        for column in {column for claim in claims for column in (*claim.points, *claim.against, *claim.conditions)}:
+            if column not in _COLUMNS_WITHOUT_KEYS:
+                keys.canonical(column, source.groups)
+        return claims
+
+
+@contextmanager
+def _opened(name: str, source: ConfigSource) -> Iterator[dict[str, Any]]:
+    """The file's content. An error about it names the file."""
     path = Path(name).expanduser()
     if path.suffix not in _SUFFIXES and "/" not in name:
         files = sweep_files(source)
@@ -39,7 +61,7 @@ def read_sweep(name: str, size: str | None, source: ConfigSource) -> Grid:
         path = files[name]
     content = load(path)
     try:
-        return _Reader(source).file(content, size)
+        yield content
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
 
@@ -65,6 +87,7 @@ class _Reader:
         version = content.pop("format", FORMAT)
         require(version == FORMAT, f"it has format {version}, and this harness reads {FORMAT}: upgrade harness")
         content.pop("description", None)
+        content.pop("claims", None)
         registry.load_plugins(build(Settings, {"plugins": content.get("plugins", [])}).plugins)
         sizes = {str(name): grid for name, grid in _mapping(content.pop("sizes", {}), "sizes").items()}
         if size is not None:

@@ -15,6 +15,7 @@ from harness.report.outputs import worst_outputs
 from harness.report.pictures import Image, pictures
 from harness.report.points_table import PointsTable
 from harness.report.view import View
+from harness.results.claims import Verdict
 from harness.results.display import LABEL, grouped_warnings
 from harness.results.limits import Limits
 from harness.results.runs import Run
@@ -23,7 +24,7 @@ _ASSETS = Path(__file__).resolve().parent / "assets"
 _SCRIPTS = ("filter.js", "table.js", "figures.js", "page.js")
 
 
-def page(view: View, runs: list[Run], baselines: list[Run], limits: Limits) -> str:
+def page(view: View, runs: list[Run], baselines: list[Run], limits: Limits, verdicts: list[Verdict]) -> str:
     """`runs` are the folders behind the rows; a table alone has no outputs, tracebacks or versions."""
     workloads = [(workload, findings(workload, limits), left_out(workload, limits)) for workload in view.workloads()]
     drawn = list(pictures(view))
@@ -54,6 +55,7 @@ def page(view: View, runs: list[Run], baselines: list[Run], limits: Limits) -> s
         labels=labels,
         limits=limits,
         workloads=workloads,
+        verdicts=verdicts,
         unfinished=[row for row in view.rows if row["status"] != "ok"],
         warned=[row for row in view.rows if row.get("warnings")],
         warnings=grouped_warnings(view.rows),
