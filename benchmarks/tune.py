@@ -26,7 +26,7 @@ _AXES = (
 )
 _WORKLOAD = (
     *("model=smollm2-135m", "dataset=longbench", "dataset.task=multi_news"),
-    *("limit=10", "max_prompt_tokens=64", "max_new_tokens=4"),
+    *("limit=10", "max_prompt_tokens=64", "max_new_tokens=4", "interleave=false"),
 )
 
 

@@ -4,12 +4,12 @@ import argparse
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from harness.commands.parse import ResultsParser, listed, table_format, write_table
 from harness.core.claims import Claim
 from harness.core.errors import require
-from harness.results.claims import Verdict, judge
+from harness.results.claims import Outcome, Verdict, judge
 from harness.results.files import to_csv
 from harness.results.markup import WRITERS, Cell, Column, one_line
 from harness.results.rivals import table_of
@@ -93,7 +93,5 @@ def _render(verdicts: list[Verdict], kind: str) -> bytes:
         names = ("published", "measured", "test", "model", "differs", "reason")
         lines += [*(f"  {name:10} {row[name]}" for name in names if row[name]), ""]
     counts = Counter(verdict.outcome for verdict in verdicts)
-    lines.append(
-        f"Holding: {counts['holds']}. Not holding: {counts['does not hold']}. Undecided: {counts['undecided']}."
-    )
+    lines.append(", ".join(f"{outcome}: {counts[outcome]}" for outcome in get_args(Outcome)))
     return "".join(one_line(line) + "\n" for line in lines).encode(errors="replace")

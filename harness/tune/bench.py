@@ -50,7 +50,11 @@ class Candidates:
 
     def on(self, planned: Planned, samples: int, fresh: bool = False) -> Planned:
         offset = (planned.point.workload.offset or 0) + self.samples * fresh
-        return self.plan.with_keys(planned, {"limit": samples} | ({"offset": offset} if offset else {}))
+        keys = {"limit": samples} | ({"offset": offset} if offset else {})
+        # Timing the baseline beside a setting doubles its cost, which a first look is not worth.
+        if planned.composed.config.get("interleave") is None and not fresh and samples < self.samples:
+            keys["interleave"] = False
+        return self.plan.with_keys(planned, keys)
 
     def baseline_of(self, planned: Planned) -> Planned:
         return self._baselines[planned.point.baseline_id]

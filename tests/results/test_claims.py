@@ -1,0 +1,160 @@
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+
+import harness
+from benchmarks.simulated import simulate, write_point
+from harness import UserError
+from harness.commands.claims import check
+from harness.commands.parse import parse
+from harness.commands.report import report
+from harness.core.claims import Claim, parse_claims
+from harness.core.records import Outcome
+from harness.results.claims import judge
+from harness.results.sources import read
+from harness.store.claims import read_claims, write_claims
+
+ROOT = Path(__file__).parents[2]
+FAST = {"says": "It is <b>fast</b>", "points": {"method": "mine"}, "measure": "speedup", "at_least": 1.5}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """`mine` is 2 and 4 times as fast as the baseline, at two budgets; `rival` is 2 times as fast at both."""
+    folder = tmp_path_factory.mktemp("claims")
+    write_point(folder, simulate(30))
+    for seed, (method, share, speedup, loss) in enumerate(
+        [("mine", 0.5, 2, 1), ("mine", 0.25, 4, 3), ("rival", 0.5, 2, 2), ("rival", 0.25, 2, 8)], 1
+    ):
+        records = simulate(30, seed, speedup=speedup, kept=share)
+        for place, record in enumerate(records):
+            record.score -= loss + (place % 5 - 2) / 4
+        write_point(folder, records, {"method": method, "kv_fraction": share})
+    write_point(folder, [], {"method": "broken"}, Outcome("failed", "out of memory"))
+    return folder
+
+
+def verdict(folder, **changes):
+    (found,) = judge([Claim(**FAST | changes)], read([folder]))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("changes", "truth", "outcome"),
+    [
+        ({}, 3, "holds"),
+        ({"at_least": 3}, 3, "undecided"),
+        ({"at_least": 3.5}, 3, "does not hold"),
+        ({"at_least": 3.5, "over": "best"}, 4, "holds"),
+        ({"at_least": 2.5, "over": "each"}, 2, "does not hold"),
+        ({"at_least": None, "at_most": 3, "over": "each"}, 4, "does not hold"),
+        ({"conditions": {"kv_fraction": 0.25}, "against": {"method": "rival"}}, 2, "holds"),
+        ({"measure": "score_change", "at_least": -1}, -2, "does not hold"),
+        ({"measure": "score_change", "against": {"method": "rival"}, "at_least": 2.5}, 3, "holds"),
+        ({"measure": "kv_bytes_reduction", "over": "best", "at_least": 3.9}, 4, "holds"),
+    ],
+)
+def test_the_interval_holds_the_truth_and_decides(runs, changes, truth, outcome):
+    found = verdict(runs, **changes)
+    assert found.estimate.low - 1e-3 <= truth <= found.estimate.high + 1e-3
+    assert found.outcome == outcome
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"points": {"method": "absent"}}, "no row has method=absent"),
+        ({"points": {"mine.size": 1}}, "no point has mine.size"),
+        ({"points": {"method": "broken"}}, "is failed"),
+        ({"against": {"method": "broken"}}, "no rival has finished"),
+        ({"measure": "sped_up"}, "no number for sped_up"),
+        ({"measure": "ttft_ms_p95"}, "no interval"),
+    ],
+)
+def test_what_cannot_be_tested_is_undecided_with_its_reason(runs, changes, reason):
+    found = verdict(runs, **changes)
+    assert found.outcome == "undecided" and reason in found.reason
+
+
+def test_other_conditions_than_the_paper_s_are_named(runs):
+    conditions = {"model": "llama3-8b", "hardware": ["A100", "simulated"], "kv_fraction": 0.5}
+    found = verdict(runs, conditions=conditions)
+    assert (found.differences, len(found.points)) == (("model is simulated, not llama3-8b",), 1)
+
+
+def test_a_score_that_says_nothing_decides_nothing(tmp_path):
+    for method in ("none", "mine"):
+        records = simulate(8)
+        for place, record in enumerate(records):
+            record.truncated, record.score = True, record.score + place * (method == "mine")
+        write_point(tmp_path, records, {"method": method})
+    scored = {"measure": "score_change", "at_least": 0}
+    assert "truncated" in verdict(tmp_path, **scored).reason
+    assert verdict(tmp_path, **scored, allow_truncation=True).outcome == "holds"
+
+
+def test_the_exit_code_guards_ci_and_a_saved_table_agrees(runs, tmp_path, capsys):
+    parse([str(runs), "-o", str(tmp_path / "all.csv")])
+    for edge, codes in {1.5: [0, 0], 3: [0, 1], 9: [1, 1]}.items():
+        (tmp_path / "mine.yaml").write_text(yaml.safe_dump({"claims": [FAST | {"at_least": edge}]}))
+        arguments = ["--sweep", str(tmp_path / "mine.yaml")]
+        assert [check([str(runs), *arguments]), check([str(tmp_path / "all.csv"), *arguments, "--strict"])] == codes
+        printed = capsys.readouterr().out
+        assert printed[: len(printed) // 2] * 2 == printed
+
+
+def test_the_report_shows_the_folder_s_claims(tmp_path):
+    write_point(tmp_path, simulate(4))
+    write_point(tmp_path, simulate(4, speedup=2), {"method": "mine"})
+    write_claims(tmp_path, {"mine": parse_claims([FAST | {"conditions": {"hardware": "A100"}}])})
+    report([str(tmp_path)])
+    section = (
+        (tmp_path / "report.html").read_text(encoding="utf-8").partition('id="claims"')[2].partition("</section")[0]
+    )
+    assert all(text in section for text in ("It is &lt;b&gt;fast", ">Holds<", "2.00× [2.00, 2.00]", "not A100"))
+
+
+@pytest.mark.slow
+def test_a_sweep_leaves_its_claims_with_its_results(tiny_model, tmp_path):
+    claim = FAST | {"points": {"method": "none"}, "measure": "kv_bytes", "at_least": 1}
+    grid = {"model.id": str(tiny_model()), "method": "none", "limit": 1, "max_new_tokens": 2}
+    for edge, outcome in {1: "holds", 10**9: "does not hold"}.items():
+        (tmp_path / "mine.yaml").write_text(yaml.safe_dump(grid | {"claims": [claim | {"at_least": edge}]}))
+        harness.run(f"sweep={tmp_path / 'mine.yaml'}", f"output={tmp_path / 'runs'}")
+        assert list(harness.claims(tmp_path / "runs").verdict) == [outcome]
+
+
+@pytest.mark.parametrize("sweep", ["snapkv", "prompt_cache", "cachegen", "expert_cache", "banditspec"])
+def test_each_paper_has_claims_that_its_reference_results_can_measure(sweep):
+    verdicts = harness.claims(ROOT / "results" / "reference" / f"{sweep}.csv", sweep=sweep)
+    assert verdicts.source.str.contains("arXiv").all()
+    assert verdicts[verdicts.measured.notna()].differs.str.contains("model is").any()
+
+
+def test_stored_claims_of_this_format_open_and_damage_gets_one_line(tmp_path):
+    assert read_claims(ROOT / "tests" / "fixtures" / "claims")[0].against == {"method": "snapkv"}
+    (tmp_path / ".claims").mkdir()
+    for content, message in [("{", "damaged"), ("[]", "damaged"), (json.dumps({"format": 2}), "upgrade harness")]:
+        (tmp_path / ".claims" / "mine.json").write_text(content)
+        with pytest.raises(UserError, match=message):
+            read_claims(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"mesure": "score"}, "claim 1: unknown key 'mesure': did you mean 'measure'"),
+        ({"at_most": 2}, "one of at_least and at_most"),
+        ({"at_least": "3x"}, "must be a number"),
+        ({"points": "mine"}, "must map columns"),
+        ({"points": {"snapkv.polcy": "vote"}}, "did you mean 'snapkv.policy'"),
+        ({"over": "all"}, "choose from"),
+        ({"says": None}, "says must be text"),
+    ],
+)
+def test_a_bad_claim_stops_its_sweep_with_one_line(tmp_path, changes, message):
+    (tmp_path / "mine.yaml").write_text(yaml.safe_dump({"claims": [FAST | changes]}))
+    with pytest.raises(UserError, match=message):
+        harness.run(f"sweep={tmp_path / 'mine.yaml'}", "dry_run=true")
