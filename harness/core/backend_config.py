@@ -132,7 +132,7 @@ class OpenAi(Server):
     key_variable: str = "OPENAI_API_KEY"  # This environment variable holds the key.
     baseline_url: str | None = None  # The baseline runs on this server, so that `url` is under test.
     baseline_model: str | None = None  # The baseline asks for this model, so that `model` is under test.
-    baseline_label: str | None = None  # The baseline is the point with this label, which ran earlier.
+    baseline_label: str | None = None  # This is the label of the server at `baseline_url`.
 
     @property
     def api_url(self) -> str:
@@ -153,6 +153,7 @@ class OpenAi(Server):
         require(not set("@?#") & set(url), f"backend.url is stored, so put its key in ${self.key_variable}")
         require(_is_http_address(url), "backend.url must be like http://HOST:8000/v1")
         require_choice("backend.protocol", self.protocol, ("tokens", "text"))
+        require(self.baseline_url or not self.baseline_label, "backend.baseline_label needs backend.baseline_url")
         can_control_cache = self.protocol == "tokens"
         require(can_control_cache or not self.prefix_cache, "backend.prefix_cache needs backend.protocol=tokens")
 
@@ -161,7 +162,8 @@ class OpenAi(Server):
         return {"url": self.api_url} | {key: value for key, value in given.items() if value != getattr(OpenAi, key)}
 
     def for_baseline(self) -> "OpenAi":
-        own = {key: getattr(self, f"baseline_{key}") or getattr(self, key) for key in ("url", "model", "label")}
+        own = {key: getattr(self, f"baseline_{key}") or getattr(self, key) for key in ("url", "model")}
+        own["label"] = self.baseline_label if self.baseline_url else self.label
         return replace(self, **own, prefix_cache=False, baseline_url=None, baseline_model=None, baseline_label=None)
 
 

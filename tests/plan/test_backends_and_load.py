@@ -52,6 +52,7 @@ def test_load_and_its_limits_are_part_of_the_baseline(desk):
         ("backend=openai method=none backend.url=server.invalid:8000", "must be like http://"),
         (f"backend=openai {URL} method=prompt_cache", "the nearest there is backend.prefix_cache=true"),
         (f"backend=openai {URL} method=none model.random_weights=true", "cannot apply model.random_weights"),
+        (f"backend=openai {URL} method=none backend.baseline_label=plain", "needs backend.baseline_url"),
         ("backend=llamacpp method=none", "needs backend.gguf"),
         ("backend=llamacpp method=none backend.gguf=a backend.binary=./absent", "cannot find the program ./absent"),
     ],
