@@ -1,0 +1,32 @@
+from dataclasses import dataclass
+
+from harness import Method, Seam
+
+
+@dataclass
+class HeavyHitters(Method):
+    """H2O: after every token, each head keeps its newest entries and those that have received the most attention."""
+
+    name = "heavy_hitters"
+    seams = frozenset({Seam.KEEP})
+    budget: int = 32
+    recent: int = 8
+
+    def start(self, job):
+        from harness.engine import Keeper
+
+        budget, recent = self.budget, self.recent
+
+        class Heaviest(Keeper):
+            every = 1
+            tracks_attention = True
+
+            def keep(self, view):
+                if view.keys.shape[1] <= budget:
+                    return None
+                view.row.mark_active(True)
+                scores = view.attention.clone()
+                scores[:, -recent:] = float("inf")
+                return scores.topk(budget).indices
+
+        return Heaviest()
