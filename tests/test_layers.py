@@ -58,7 +58,9 @@ def test_every_folder_has_a_row():
 def test_a_folder_imports_only_from_rows_below_its_own(folder):
     for importer, name in imports(f"harness.{folder}"):
         if name[0] == "harness" and name[1:2] != [folder]:
-            assert ROW_OF.get(".".join(name[1:2]), -1) > ROW_OF[folder], f"{'.'.join(importer)} imports {'.'.join(name)}"
+            assert ROW_OF.get(".".join(name[1:2]), -1) > ROW_OF[folder], (
+                f"{'.'.join(importer)} imports {'.'.join(name)}"
+            )
 
 
 def test_no_modules_import_one_another_in_a_circle():
@@ -82,7 +84,9 @@ def test_only_the_engine_s_face_knows_the_devices():
     for importer, name in imports("harness"):
         if name[:3] in (["harness", "engine", "cpu"], ["harness", "engine", "cuda"]):
             assert importer[:3] == name[:3] or importer == ["harness", "engine"], importer
-    shared = [path for path in (ROOT / "harness" / "engine").rglob("*.py") if not {"cpu", "cuda"} & set(path.parts[-2:])]
+    shared = [
+        path for path in (ROOT / "harness" / "engine").rglob("*.py") if not {"cpu", "cuda"} & set(path.parts[-2:])
+    ]
     for path in shared:
         assert not any(word in path.read_text(encoding="utf-8") for word in ("is_cuda", "is_cpu", "torch.cuda")), path
 

@@ -1,147 +1,23 @@
 """CacheGen (Liu et al., SIGCOMM 2024, arXiv 2310.07240): a context's KV cache travels as a compact bitstream."""
 
-import math
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass
 from importlib.util import find_spec
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING
 
-from harness.core.digest import digest, file_digest
-from harness.core.errors import require, require_choice
-from harness.core.method import Method, Seam, Timing
-from harness.core.models import ModelFacts
-from harness.core.native import compiler
+from harness.core.errors import require
 from harness.core.registry import register
-from harness.core.workload import Workload
-from methods.cachegen.levels import ENTROPY_CODED, LEVELS, MOST_CHUNK_TOKENS, TEXT, Bins
-from methods.cachegen.runtime.schedule import RULES
-from methods.cachegen.runtime.traces import Trace, read_traces
-from methods.cachegen.training.calibration import read_calibration
+from methods.cachegen.knobs import Knobs
+from methods.cachegen.levels import ENTROPY_CODED
 
 if TYPE_CHECKING:
     from harness.engine import Runtime
     from harness.runner.job import Job
 
-_RELEASED_SLO_S = 2.0
-_BIN_FIELDS = tuple(field.name for field in fields(Bins))
-
 
 @register
 @dataclass
-class CacheGen(Method):
+class CacheGen(Knobs):
     """Encodes the context's KV cache, streams it over a link, and generates from what is decoded."""
-
-    name: ClassVar[str] = "cachegen"
-    seams: ClassVar[frozenset[Seam]] = frozenset({Seam.TRANSPORT})
-    commands: ClassVar[Mapping[str, str]] = {"fit-basis": "methods.cachegen.training.command:fit_basis"}
-    self_check: ClassVar[Mapping[str, Any]] = {"codec": TEXT}
-
-    codec: str = "released"
-    level: int = 2
-    chunk_size: int = 1500
-
-    bandwidth_gbps: float = 3.0
-    trace: str | None = None  # a file of bandwidths, used in place of the constant
-    total_traces: int = 5
-    link: str = "modelled"  # or emulated: the receiver really waits
-    slo: float | None = None  # seconds to the first token
-    rule: str | None = None  # paper where there is an slo, else fixed
-
-    basis: str | None = None  # transform: a file from `harness fit-basis`
-    calibration: str | None = None  # transform: text to fit the basis on, in place of the shipped text
-    recent_tokens: int = 256  # transform: steps get finer over this many last tokens
-
-    bins: int | None = None  # uniform: in place of the level's
-    key_first_layers: int | None = None  # released: this and the rest replace the level's own
-    key_second_layers: int | None = None
-    key_first_bins: int | None = None
-    key_second_bins: int | None = None
-    key_third_bins: int | None = None
-    value_first_layers: int | None = None
-    value_first_bins: int | None = None
-    value_second_bins: int | None = None
-
-    @property
-    def rule_in_force(self) -> str:
-        return "fixed" if self.codec == TEXT else self.rule or ("fixed" if self.slo is None else "paper")
-
-    @property
-    def slo_in_force(self) -> float | None:
-        return _RELEASED_SLO_S if self.slo is None and self.rule_in_force != "fixed" else self.slo
-
-    @property
-    def changed_bins(self) -> dict[str, int]:
-        return {name: value for name in _BIN_FIELDS if (value := getattr(self, name)) is not None}
-
-    @property
-    def lossless(self) -> bool:
-        return self.codec == TEXT
-
-    @property
-    def timing(self) -> Timing:
-        return "emulated" if self.link == "emulated" else "modelled"
-
-    def traces(self) -> list[Trace]:
-        return read_traces(self.trace)[: self.total_traces] if self.trace else [(self.bandwidth_gbps,)]
-
-    def check_knobs(self) -> None:
-        require_choice("cachegen.codec", self.codec, LEVELS)
-        require_choice("cachegen.link", self.link, ("modelled", "emulated"))
-        require_choice("cachegen.rule", self.rule or "fixed", RULES)
-        levels = LEVELS[self.codec]
-        require(
-            not levels or self.level in levels,
-            f"cachegen.level must be from 1 (smallest) to {len(levels)} for the {self.codec} codec, not {self.level}",
-        )
-        for name in ("bandwidth_gbps", "slo"):
-            value = getattr(self, name)
-            require(value is None or 0 < value < math.inf, f"cachegen.{name} must be above 0, not {value}")
-        ranges = {"chunk_size": (1, MOST_CHUNK_TOKENS), "total_traces": (1, math.inf), "recent_tokens": (0, math.inf)}
-        ranges |= {name: (4, 256) if name.endswith("bins") else (0, math.inf) for name in ("bins", *_BIN_FIELDS)}
-        for name, (low, high) in ranges.items():
-            value, wanted = getattr(self, name), f"at least {low}" if high == math.inf else f"from {low} to {high}"
-            require(value is None or low <= value <= high, f"cachegen.{name} must be {wanted}, not {value}")
-        require(not (self.basis and self.calibration), "give cachegen.basis or cachegen.calibration, not both")
-        require(
-            self.rule_in_force == "fixed" or not {"bins", *_BIN_FIELDS} & set(self.knobs()),
-            "an adaptive rule chooses among the levels, so their bins cannot be set: add cachegen.rule=fixed",
-        )
-
-    def validate(self, workload: Workload, model: ModelFacts | None, others: tuple[Method, ...]) -> None:
-        self.check_knobs()
-        require(
-            not workload.under_load,
-            "cachegen times one context's transfer at a time, so it cannot run under load: use batch_size instead",
-        )
-        self.identity()  # reads every file that a knob names
-        if self.codec in ENTROPY_CODED and workload.device == "cpu":
-            compiler()
-
-    def knobs(self) -> dict[str, Any]:
-        unused = {"bandwidth_gbps"} if self.trace else {"total_traces"}
-        for codec, names in (
-            ("transform", ("basis", "calibration", "recent_tokens")),
-            ("uniform", ("bins",)),
-            ("released", _BIN_FIELDS),
-        ):
-            unused |= set() if codec == self.codec else set(names)
-        if self.codec == TEXT or self.rule_in_force == "released" or (self.codec == "uniform" and self.bins):
-            unused.add("level")
-        values = asdict(self) | {"rule": self.rule_in_force, "slo": self.slo_in_force}
-        return {name: value for name, value in values.items() if value is not None and name not in unused}
-
-    def identity(self) -> dict[str, Any]:
-        identity = self.knobs()
-        if self.trace:
-            identity["trace"] = self.traces()
-        if self.codec == "transform" and self.basis:
-            path = Path(self.basis).expanduser()
-            require(path.is_file(), f"cachegen.basis: file {path} does not exist")
-            identity["basis"] = file_digest(path)
-        elif self.codec == "transform":
-            identity["calibration"] = digest(read_calibration(self.calibration))
-        return identity
 
     def start(self, job: "Job") -> "Runtime":
         from methods.cachegen.runtime.streamer import Streamer

@@ -7,7 +7,6 @@ import torch
 
 from harness.core.errors import require
 from harness.engine import Engine, KVBlock
-from methods.cachegen import CacheGen
 from methods.cachegen.codecs.basis import Basis
 from methods.cachegen.codecs.codec import Codec, ModelCard
 from methods.cachegen.codecs.paper import Paper
@@ -15,6 +14,7 @@ from methods.cachegen.codecs.released import Released
 from methods.cachegen.codecs.transform import Transform
 from methods.cachegen.codecs.uniform import Uniform
 from methods.cachegen.frames import Frame, write_frame
+from methods.cachegen.knobs import Knobs
 from methods.cachegen.levels import LEVELS, TEXT
 from methods.cachegen.runtime.schedule import AS_TEXT
 from methods.cachegen.stream import Stream, write_stream
@@ -24,7 +24,7 @@ from methods.cachegen.training.fit import cached_basis
 class Coder:
     """One codec for one model, with the knobs of `settings`."""
 
-    def __init__(self, model: ModelCard, settings: CacheGen, device: torch.device, basis: Basis | None = None) -> None:
+    def __init__(self, model: ModelCard, settings: Knobs, device: torch.device, basis: Basis | None = None) -> None:
         settings.check_knobs()
         self.model, self.settings = model, settings
         self._codec: Codec
@@ -41,7 +41,7 @@ class Coder:
         self.basis_id = self._codec.basis_id
 
     @classmethod
-    def for_engine(cls, engine: Engine, settings: CacheGen) -> "Coder":
+    def for_engine(cls, engine: Engine, settings: Knobs) -> "Coder":
         """Fits the `transform` codec's basis, unless `settings` names one or it is in the cache."""
         settings.check_knobs()
         basis = None

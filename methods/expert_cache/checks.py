@@ -10,7 +10,7 @@ from harness.core.method import Method
 from harness.core.models import ModelFacts
 from harness.core.workload import Workload
 from methods.expert_cache.geometry import Geometry
-from methods.expert_cache.knobs import PREDICTOR_KNOBS, STRIDE_KNOBS, ExpertCache
+from methods.expert_cache.knobs import PREDICTOR_KNOBS, STRIDE_KNOBS, Knobs
 from methods.expert_cache.policies import POLICIES
 from methods.expert_cache.stride import INPUT_MODES
 
@@ -24,7 +24,7 @@ _LEAST = {
 }
 
 
-def check_knobs(knobs: ExpertCache, workload: Workload, others: tuple[Method, ...]) -> None:
+def check_knobs(knobs: Knobs, workload: Workload, others: tuple[Method, ...]) -> None:
     check_ranges(knobs)
     require(not workload.compile, "expert_cache cannot run with compile=true: a compiled model would not see its slots")
     if knobs.mode == "accelerate":
@@ -44,7 +44,7 @@ def check_knobs(knobs: ExpertCache, workload: Workload, others: tuple[Method, ..
         require(find_spec("bitsandbytes"), "expert_cache.expert_bits needs bitsandbytes: pip install bitsandbytes")
 
 
-def check_ranges(knobs: ExpertCache) -> None:
+def check_ranges(knobs: Knobs) -> None:
     require(0 < knobs.cache_rate <= 1, f"cache_rate must be above 0 and at most 1, not {knobs.cache_rate:g}")
     link = knobs.link_gbps
     require(link is None or 0 < link < inf, f"expert_cache.link_gbps must be above 0, or null for no limit, not {link}")
@@ -63,7 +63,7 @@ def check_ranges(knobs: ExpertCache) -> None:
         require_choice(f"expert_cache.{name}", value, choices[name])
 
 
-def check_model(knobs: ExpertCache, model: ModelFacts) -> None:
+def check_model(knobs: Knobs, model: ModelFacts) -> None:
     require(
         model.experts, "expert_cache needs a mixture-of-experts model, and this one is dense: choose another method"
     )
@@ -88,7 +88,7 @@ def model_shape(model: ModelFacts) -> str:
     return f"{model.layers} layers of width {model.config.get('hidden_size')} with {model.experts} experts"
 
 
-def _check_trace(knobs: ExpertCache) -> None:
+def _check_trace(knobs: Knobs) -> None:
     from methods.expert_cache.replay.trace_files import given_trace
 
     if knobs.mode != "replay":
@@ -108,7 +108,7 @@ def _check_trace(knobs: ExpertCache) -> None:
         _require_default(knobs, ("link_gbps", "trace_event"), reason)
 
 
-def _check_predictor(knobs: ExpertCache) -> None:
+def _check_predictor(knobs: Knobs) -> None:
     stride = knobs.stride()
     if knobs.predictor_file is None:
         reason = "the router predictor: run `harness train-predictor`, then set expert_cache.predictor_model_path"
@@ -126,7 +126,7 @@ def _check_predictor(knobs: ExpertCache) -> None:
         require(value == trained, f"{knobs.predictor_file} was trained with {name}={trained}, not {value}")
 
 
-def _require_default(knobs: ExpertCache, names: Iterable[str], reason: str) -> None:
+def _require_default(knobs: Knobs, names: Iterable[str], reason: str) -> None:
     defaults = {field.name: field.default for field in fields(knobs)}
     for name in names:
         require(getattr(knobs, name) == defaults[name], f"expert_cache.{name} does not apply to {reason}")

@@ -1,22 +1,13 @@
 """The expert cache's knobs. docs/methods/expert_cache.md explains each."""
 
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from harness.core.digest import file_digest
 from harness.core.method import Method, Seam, Timing
-from harness.core.models import ModelFacts
-from harness.core.registry import register
 from harness.core.workload import Workload
 from methods.expert_cache.stride import Stride
-from methods.expert_cache.weights.loaders import OffloadedExperts, OffloadedLayers
-
-if TYPE_CHECKING:
-    from harness.core.records import SampleRecord
-    from harness.engine import ModelLoader, Runtime
-    from harness.runner.job import Job
 
 STRIDE_KNOBS = tuple(field.name for field in fields(Stride))
 PREDICTOR_KNOBS = ("predictor_model_path", *STRIDE_KNOBS)
@@ -30,10 +21,9 @@ _PREFETCH_KNOBS = (
 )
 
 
-@register
 @dataclass
-class ExpertCache(Method):
-    """Keeps a share of a MoE model's experts in fast memory, and prefetches the rest (ProMoE)."""
+class Knobs(Method):
+    """What `ExpertCache` is set by. The rest of the package reads this class, and is started by that one."""
 
     name: ClassVar[str] = "expert_cache"
     seams: ClassVar = frozenset({Seam.WEIGHTS})
@@ -150,13 +140,6 @@ class ExpertCache(Method):
         }
         return "+".join(part for part, on in parts.items() if on)
 
-    def validate(self, workload: Workload, model: ModelFacts | None, others: tuple[Method, ...]) -> None:
-        from methods.expert_cache.checks import check_knobs, check_model
-
-        check_knobs(self, workload, others)
-        if model is not None:
-            check_model(self, model)
-
     @property
     def lossless(self) -> bool:
         return self.expert_bits is None
@@ -168,25 +151,3 @@ class ExpertCache(Method):
     @property
     def carries_state(self) -> bool:
         return self.mode != "accelerate"
-
-    def loader(self) -> "ModelLoader":
-        return OffloadedLayers(self.cache_rate) if self.mode == "accelerate" else OffloadedExperts(self.expert_bits)
-
-    def start(self, job: "Job") -> "Runtime":
-        from methods.expert_cache.start import start_live
-
-        return start_live(self.for_workload(job.point.workload), job)
-
-    def replay(self, job: "Job") -> "Iterator[SampleRecord] | None":
-        if self.mode != "replay":
-            return None
-        from methods.expert_cache.start import start_replay
-
-        return start_replay(self.for_workload(job.point.workload), job)
-
-    def stand_in_labels(self) -> dict[str, str] | None:
-        if self.mode != "replay" or self.trace_file is None:
-            return None
-        from methods.expert_cache.replay.trace_files import given_trace
-
-        return given_trace(self).labels

@@ -8,14 +8,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from methods.expert_cache.counts import Counts, fresh_counts
 from methods.expert_cache.geometry import Geometry
+from methods.expert_cache.knobs import Knobs
 from methods.expert_cache.policies import POLICIES, Future, Policy
-
-if TYPE_CHECKING:
-    from methods.expert_cache.knobs import ExpertCache
 
 
 @dataclass(slots=True, eq=False)
@@ -58,7 +56,7 @@ class _Guess:
 
 class Scheduler:
     def __init__(
-        self, knobs: "ExpertCache", geometry: Geometry, clock: Callable[[], float], future: Future | None = None
+        self, knobs: Knobs, geometry: Geometry, clock: Callable[[], float], future: Future | None = None
     ) -> None:
         self.knobs = knobs = knobs.with_switches()
         self.pieces = len(geometry.piece_bytes)

@@ -9,7 +9,7 @@ from harness.core.records import SampleRecord
 from harness.runner.job import Job
 from methods.expert_cache.counts import size_figures
 from methods.expert_cache.geometry import Geometry
-from methods.expert_cache.knobs import ExpertCache
+from methods.expert_cache.knobs import Knobs
 from methods.expert_cache.replay.simulation import replay
 from methods.expert_cache.replay.trace_files import artifact, trace_for
 from methods.expert_cache.timeline import Timeline
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from harness.engine import Runtime
 
 
-def start_live(knobs: ExpertCache, job: Job) -> "Runtime":
+def start_live(knobs: Knobs, job: Job) -> "Runtime":
     from methods.expert_cache.runtime.cache import CacheRuntime
     from methods.expert_cache.runtime.layer_offload import OffloadMeter
 
@@ -29,7 +29,7 @@ def start_live(knobs: ExpertCache, job: Job) -> "Runtime":
     return CacheRuntime(job.engine, knobs, _describe(knobs, job, job.engine.model.slow_tier.geometry), trace)
 
 
-def start_replay(knobs: ExpertCache, job: Job) -> Iterator[SampleRecord]:
+def start_replay(knobs: Knobs, job: Job) -> Iterator[SampleRecord]:
     trace = trace_for(knobs, job)
     require(
         not knobs.prefetches or trace.predicts,
@@ -39,7 +39,7 @@ def start_replay(knobs: ExpertCache, job: Job) -> Iterator[SampleRecord]:
     return (replace(record, repeat=repeat) for repeat in range(job.point.workload.repeats) for record in records)
 
 
-def _describe(knobs: ExpertCache, job: Job, geometry: Geometry) -> Timeline | None:
+def _describe(knobs: Knobs, job: Job, geometry: Geometry) -> Timeline | None:
     """Writes the point's own columns, and opens its timeline if it asks for one."""
     job.figures |= {"cache_setup": knobs.setup_label(), "copier": "background" if knobs.overlaps else "inline"}
     job.figures |= size_figures(geometry, knobs.cache_rate)

@@ -20,7 +20,13 @@ class BruteForce:
     """Runs the whole text again for every token. `seen[layer]` says which entries each KV head gave each query."""
 
     def __init__(self, folder, choose):
-        self.model, self.plain, self.choose, self.seen, self.kept = stock_model(folder), stock_model(folder), choose, {}, {}
+        self.model, self.plain, self.choose, self.seen, self.kept = (
+            stock_model(folder),
+            stock_model(folder),
+            choose,
+            {},
+            {},
+        )
         AttentionInterface.register("brute_force", self.attend)
         self.model.config._attn_implementation = "brute_force"
 
@@ -183,5 +189,7 @@ def test_kl_compares_with_a_model_that_no_method_touches(tiny_model):
             for layer in cache.layers:
                 layer.keys, layer.values = layer.keys.round(), layer.values.round()
             altered.append(stock(torch.tensor([[token]]), None, None, cache).logits[0, 0])
-    expected = F.kl_div(torch.stack(altered).log_softmax(-1), exact.log_softmax(-1), reduction="batchmean", log_target=True)
+    expected = F.kl_div(
+        torch.stack(altered).log_softmax(-1), exact.log_softmax(-1), reduction="batchmean", log_target=True
+    )
     assert record.figures["kl"] == pytest.approx(float(expected), rel=1e-3) and expected > 0.01

@@ -41,4 +41,6 @@ def test_a_released_plugin_gives_the_same_tokens_and_figures(case, tiny_model):
         assert now["figures"] == pytest.approx(then["figures"], rel=1e-3, abs=1e-6)
         assert all(list(now["ratios"][name]) == parts for name, parts in then["ratios"].items())
         # What has left a sliding window may now be freed.
-        assert now["kv_bytes"] == then["kv_bytes"] or (case == "mistral WindowVotes" and now["kv_bytes"] < then["kv_bytes"])
+        assert now["kv_bytes"] == then["kv_bytes"] or (
+            case == "mistral WindowVotes" and now["kv_bytes"] < then["kv_bytes"]
+        )

@@ -72,6 +72,8 @@ def test_what_leaves_a_sliding_window_is_freed_unless_a_method_needs_it(engine_f
     engine, request = engine_for("mistral"), Request(random_prompt(400), 80)
     freed, whole = (generate(engine, [request], runtimes, prefill_chunk=64) for runtimes in ([], [Runtime()]))
     assert freed.rows[0].output == whole.rows[0].output
-    assert freed.rows[0].output == stock_tokens(stock_model(tiny_model("mistral")), request.prompt, 80, eos_token_id=None)
+    assert freed.rows[0].output == stock_tokens(
+        stock_model(tiny_model("mistral")), request.prompt, 80, eos_token_id=None
+    )
     assert (freed.store.length(0), whole.store.length(0)) == (479 % 32, 479)
     assert freed.rows[0].kv_peak_bytes * 4 < whole.rows[0].kv_peak_bytes

@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 
 from harness.engine import Batch, Feed, KVBlock, Row, Transport
 from harness.runner.job import Job
-from methods.cachegen import CacheGen
 from methods.cachegen.coder import Coder
+from methods.cachegen.knobs import Knobs
 from methods.cachegen.levels import LEVELS, TEXT
 from methods.cachegen.runtime.costs import Costs, measure_costs
 from methods.cachegen.runtime.schedule import AS_TEXT, Chunk, Policy, Sending, schedule
@@ -29,7 +29,7 @@ class Receipt:
 class Streamer(Transport):
     needs_whole_rows = False
 
-    def __init__(self, settings: CacheGen, job: Job) -> None:
+    def __init__(self, settings: Knobs, job: Job) -> None:
         self._settings, self._engine = settings, job.engine
         self._coder = Coder.for_engine(job.engine, settings)
         self._prefill_chunk = job.point.workload.prefill_chunk

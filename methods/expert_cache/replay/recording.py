@@ -7,7 +7,7 @@ from contextlib import closing
 from harness.core.errors import UserError
 from harness.engine import Batch, Engine, ExpertSource, Pass, Routing
 from harness.runner.job import Job
-from methods.expert_cache.knobs import ExpertCache
+from methods.expert_cache.knobs import Knobs
 from methods.expert_cache.replay.trace import Trace
 from methods.expert_cache.replay.trace_builder import TraceBuilder
 from methods.expert_cache.runtime.cache import build_predictor, smallest_cache
@@ -19,7 +19,7 @@ _UNTIMED_FIELDS = (
 )
 
 
-def record_trace(knobs: ExpertCache, job: Job) -> Trace:
+def record_trace(knobs: Knobs, job: Job) -> Trace:
     with closing(_Recorder(job.engine, knobs)) as recorder:
         records = job.run_with([recorder])
     outputs = [{name: getattr(record, name) for name in _UNTIMED_FIELDS} for record in records]
@@ -30,12 +30,12 @@ def record_trace(knobs: ExpertCache, job: Job) -> Trace:
 
 
 class _Recorder(ExpertSource):
-    def __init__(self, engine: Engine, knobs: ExpertCache) -> None:
+    def __init__(self, engine: Engine, knobs: Knobs) -> None:
         self._now = engine.device.now
         self._cache = smallest_cache(engine)
         self._top_k = engine.model.slow_tier.geometry.top_k
         try:
-            self._predictor = build_predictor(engine, knobs if knobs.prefetches else ExpertCache(), self._guess)
+            self._predictor = build_predictor(engine, knobs if knobs.prefetches else Knobs(), self._guess)
         except UserError:
             if knobs.prefetches:
                 raise

@@ -6,14 +6,14 @@ from typing import Any
 
 from harness.core.records import SampleRecord
 from methods.expert_cache.counts import Counts, row_figures, row_ratios
-from methods.expert_cache.knobs import ExpertCache
+from methods.expert_cache.knobs import Knobs
 from methods.expert_cache.replay.trace import Guess, Trace, TracedPass
 from methods.expert_cache.scheduler import Load, Scheduler, Transfer
 from methods.expert_cache.stride import on_entry, on_routing
 from methods.expert_cache.timeline import Timeline
 
 
-def replay(knobs: ExpertCache, trace: Trace, timeline: Timeline | None = None) -> Iterator[SampleRecord]:
+def replay(knobs: Knobs, trace: Trace, timeline: Timeline | None = None) -> Iterator[SampleRecord]:
     model = _Model(knobs, trace, timeline)
     for rows, passes in trace.batches():
         # When each token is out, from the start of the batch: with the cache, and with all experts resident.
@@ -56,7 +56,7 @@ def _timings(row: SampleRecord, token_s: list[float], rows: int) -> dict[str, An
 class _Model:
     """Makes the calls that the live runtime and its link make. The copier is taken to have a core of its own."""
 
-    def __init__(self, knobs: ExpertCache, trace: Trace, timeline: Timeline | None) -> None:
+    def __init__(self, knobs: Knobs, trace: Trace, timeline: Timeline | None) -> None:
         self.now = 0.0
         future = trace.future if knobs.cache_policy == "min" else None
         self._scheduler = Scheduler(knobs, trace.geometry, lambda: self.now, future)

@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from harness.core.digest import digest, file_digest
 from harness.core.errors import require
-from methods.expert_cache.knobs import ExpertCache
+from methods.expert_cache.knobs import Knobs
 from methods.expert_cache.replay.routing_log import read_routing_log
 from methods.expert_cache.replay.trace import Trace
 
@@ -18,14 +18,14 @@ if TYPE_CHECKING:
     from harness.runner.job import Job
 
 
-def given_trace(knobs: ExpertCache) -> Trace:
+def given_trace(knobs: Knobs) -> Trace:
     path = knobs.trace_file
     assert path is not None
     require(path.is_file(), f"trace file {path} does not exist")
     return _read(read_routing_log if knobs.reads_routing_log else Trace.read, path, path.stat().st_ctime_ns)
 
 
-def trace_for(knobs: ExpertCache, job: "Job") -> Trace:
+def trace_for(knobs: Knobs, job: "Job") -> Trace:
     if knobs.trace_file is not None:
         return given_trace(knobs)
 

@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 from harness.core.errors import require
 from harness.engine import Batch, Engine, ExpertSource, Pass, Routing
 from methods.expert_cache.counts import Counts, row_figures, row_ratios
-from methods.expert_cache.knobs import ExpertCache
+from methods.expert_cache.knobs import Knobs
 from methods.expert_cache.replay.trace import Trace
 from methods.expert_cache.runtime.blocks import decoder_blocks
 from methods.expert_cache.runtime.learned import LearnedPredictor
@@ -25,7 +25,7 @@ from methods.expert_cache.weights.slow_tier import SlowTier, pieces_of
 
 class CacheRuntime(ExpertSource):
     def __init__(
-        self, engine: Engine, knobs: ExpertCache, timeline: Timeline | None = None, trace: Trace | None = None
+        self, engine: Engine, knobs: Knobs, timeline: Timeline | None = None, trace: Trace | None = None
     ) -> None:
         """`trace` is the future that the `min` policy reads."""
         self._knobs, self._device, self._timeline, self._trace = knobs, engine.device, timeline, trace
@@ -135,10 +135,10 @@ def smallest_cache(engine: Engine) -> CacheRuntime:
     """For recording: room for one token's experts, loaded on demand, resident ones first."""
     geometry = engine.model.slow_tier.geometry
     rate = geometry.top_k / geometry.experts
-    return CacheRuntime(engine, ExpertCache(cache_rate=rate, num_predict_expert_per_layer=0, reorder_experts=True))
+    return CacheRuntime(engine, Knobs(cache_rate=rate, num_predict_expert_per_layer=0, reorder_experts=True))
 
 
-def build_predictor(engine: Engine, knobs: ExpertCache, sink: Sink) -> Predictor:
+def build_predictor(engine: Engine, knobs: Knobs, sink: Sink) -> Predictor:
     if not knobs.prefetches:
         return Predictor()
     if knobs.predictor_file is None:
