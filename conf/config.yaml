@@ -31,6 +31,7 @@ hydra:
         harness claims [DIR]            set each published claim beside what was measured
         harness tune KEY=A,B ...        search these axes for the best setting within a limit on quality
         harness score | export          score or write predictions in LongBench's format
+        harness fetch [KEY=VALUE ...]   download all that a sweep needs, to run it offline
         harness doctor                  check this installation
 
       == Groups (GROUP=OPTION) ==
