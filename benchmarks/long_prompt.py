@@ -1,15 +1,27 @@
 """What the benchmarks of long prompts share: SmolLM2-135M in float32, and the tokens of real reports."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import torch
+
+from benchmarks.comparison import alternate
+from harness.core.method import Method
 from harness.core.paths import user_cache
 from harness.data.rows import read_rows
-from harness.engine import Request, Row, Runtime, generate
+from harness.engine import Batch, Request, Row, Runtime, generate
+from harness.engine.scheduler import Scheduler
 from harness.plan import plan_points
 from harness.runner.job import Job, ModelCache
+from methods.prompt_cache import PromptCache
 
 PROMPT_TOKENS = 4096
+_STEPS = 64
+_OWN_TOKENS = 64
 
 
 class LongPrompt:
@@ -21,6 +33,34 @@ class LongPrompt:
 
     def run(self, requests: Sequence[Request], *runtimes: Runtime) -> list[Row]:
         return generate(self.job.engine, requests, runtimes).rows
+
+    def start(self, method: Method, **workload: Any) -> Runtime:
+        """The method's runtime, under these keys of the workload."""
+        job = copy(self.job)
+        job.point = replace(job.point, workload=replace(job.point.workload, **workload))
+        return method.start(job)
+
+    def batches_of_eight(self, arms: Mapping[str, Sequence[Runtime]]) -> dict[str, Batch]:
+        """Prefilled, for `decode_step_ms`. To spare eight prefills, each row gets its own copy of a cached opening."""
+        shared, cache = PROMPT_TOKENS - _OWN_TOKENS, PromptCache().start(self.job)
+        endings = (self.tokens[shared + row * _OWN_TOKENS :][:_OWN_TOKENS] for row in range(8))
+        requests = [Request(self.tokens[:shared] + ending, 2, shared) for ending in endings]
+        return {name: generate(self.job.engine, requests, [cache, *runtimes]) for name, runtimes in arms.items()}
+
+
+@torch.inference_mode()
+def decode_step_ms(batches: Mapping[str, Batch]) -> dict[str, float]:
+    """Decodes on from where the batches stopped. A host's speed wanders within seconds, so they take turns by step."""
+
+    def one_step(batch: Batch, scheduler: Scheduler) -> dict[str, float]:
+        batch.start_clock()
+        scheduler.step()
+        return {"ms": batch.elapsed() * 1e3}
+
+    for row in (row for batch in batches.values() for row in batch.rows):
+        row.request, row.finish_reason = replace(row.request, max_new_tokens=len(row.output) + _STEPS), None
+    steps = {name: partial(one_step, batch, Scheduler(batch, (), chunk=1)) for name, batch in batches.items()}
+    return {name: times["ms"] for name, times in alternate(steps, _STEPS).items()}
 
 
 def stage_times(row: Row) -> dict[str, float]:

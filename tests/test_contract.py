@@ -1,24 +1,35 @@
 """What holds for every method, alone and in every combination."""
 
-from itertools import combinations
-
 import pytest
 import torch
 
 from harness.core import registry
 from harness.core.dataset import Sample
+from harness.core.method import Seam
 from harness.runner.job import ModelCache
 from tests.support.running import make_job
 
 SHIPPED = {name: cls for name, cls in registry.methods().items() if cls.__module__.startswith("methods.")}
-COMBINATIONS = [names for size in (1, 2, len(SHIPPED)) for names in combinations(SHIPPED, size)]
+BY_SEAM = [[name for name, cls in SHIPPED.items() if seam in cls.seams] for seam in Seam]
+# Each method alone, and once among an owner of every other seam. Owners take turns, so that many pairs meet.
+CROWDS = [tuple(owners[turn % len(owners)] for owners in BY_SEAM) for turn in range(max(map(len, BY_SEAM)))]
+COMBINATIONS = [(name,) for name in SHIPPED] + CROWDS
 CONTEXT = "The keeper of the lighthouse counts ships, and the keeper writes each ship in a red book. " * 3
 SAMPLES = [
     Sample("first", "Who counts ships?", CONTEXT, max_new_tokens=12),
     Sample("bare", "No context here.", max_new_tokens=5),
     Sample("second", "What colour is the keeper's book?", CONTEXT, max_new_tokens=12),
 ]
-LOSSY = {"snapkv": {"max_capacity_prompt": 48, "window_size": 8}, "cachegen": {"codec": "uniform"}}
+EVICTING = BY_SEAM[list(Seam).index(Seam.KEEP)]
+# With kv_budget=48, each of these changes what the model computes.
+LOSSY = {name: {} for name in EVICTING} | {
+    "snapkv": {"window_size": 8},
+    "pyramidkv": {"window_size": 8, "beta": 2},
+    "adakv": {"scorer_knobs": {"window_size": 8}, "every": 4},
+    "cachegen": {"codec": "uniform"},
+    "cacheblend": {"separator": ". "},
+    "kivi": {"residual": 8},
+}
 
 
 @pytest.fixture(scope="module")
@@ -52,27 +63,48 @@ def tokens(records):
     return [record.output_ids for record in records]
 
 
+@pytest.fixture(scope="module")
+def baseline_tokens(run):
+    return tokens(run({}))
+
+
+def test_the_crowds_hold_every_method_and_every_seam():
+    assert {name for crowd in CROWDS for name in crowd} == set(SHIPPED)
+    assert all(len(crowd) == len(set(crowd)) == len(Seam) for crowd in CROWDS)
+
+
 @pytest.mark.parametrize("names", COMBINATIONS, ids="+".join)
-@pytest.mark.parametrize("batch_size", [1, 3])
-def test_neutral_settings_give_the_baseline_s_tokens_and_leave_the_model_as_it_was(run, names, batch_size):
-    assert tokens(run({name: SHIPPED[name].self_check for name in names}, batch_size=batch_size)) == tokens(run({}))
+def test_neutral_settings_give_the_baseline_s_tokens_and_leave_the_model_as_it_was(run, baseline_tokens, names):
+    for batch_size in (1, 3):
+        assert tokens(run({name: SHIPPED[name].self_check for name in names}, batch_size=batch_size)) == baseline_tokens
 
 
-@pytest.mark.parametrize("lossy", [("snapkv",), ("cachegen",), ("cachegen", "snapkv")], ids="+".join)
-@pytest.mark.parametrize("lossless", ["banditspec", "expert_cache"])
-def test_a_lossless_method_changes_nothing_in_a_lossy_one(run, lossy, lossless):
-    alone = run({name: LOSSY[name] for name in lossy})
-    combined = run({name: LOSSY[name] for name in lossy} | {lossless: SHIPPED[lossless].self_check})
+@pytest.mark.parametrize(
+    "lossy",
+    [
+        *((name,) for name in LOSSY),
+        ("cachegen", "snapkv"),
+        ("kivi", "adakv"),
+        ("kivi", "kvzip"),
+        ("cacheblend", "cachegen", "kivi", "tova"),
+    ],
+    ids="+".join,
+)
+def test_lossless_methods_change_nothing_in_lossy_ones(run, lossy):
+    knobs = {name: LOSSY[name] for name in lossy}
+    alone = run(knobs, kv_budget=48)
+    lossless = {name: SHIPPED[name].self_check for name in ("banditspec", "expert_cache")}
+    combined = run(knobs | lossless, kv_budget=48, batch_size=3)
     assert tokens(combined) == tokens(alone)
     assert [record.kv_bytes for record in combined] == [record.kv_bytes for record in alone]
-    assert alone[0].figures["kl"] > 1e-6
+    assert alone[0].active and alone[0].figures["kl"] > 1e-6
     assert combined[0].figures["kl"] == pytest.approx(alone[0].figures["kl"], rel=0.01)
 
 
-@pytest.mark.parametrize("source", ["prompt_cache", "cachegen"])
-def test_a_cache_compressed_for_one_question_never_serves_another(run, source):
-    knobs = {source: SHIPPED[source].self_check, "snapkv": LOSSY["snapkv"]}
-    after_another = run(knobs)[-1]
-    assert after_another.active
-    assert [after_another.output_ids] == tokens(run({"snapkv": LOSSY["snapkv"]}, SAMPLES[-1:]))
-    assert [after_another.output_ids] != tokens(run({}, SAMPLES[-1:]))
+@pytest.mark.parametrize("name", EVICTING)
+def test_a_cache_compressed_for_one_question_never_serves_another(run, baseline_tokens, name):
+    expected = tokens(run({name: LOSSY[name]}, SAMPLES[-1:], kv_budget=48))
+    assert expected != baseline_tokens[-1:]
+    for source in ("prompt_cache", "cachegen", "cacheblend"):
+        knobs = {source: SHIPPED[source].self_check, name: LOSSY[name]}
+        assert tokens(run(knobs, kv_budget=48))[-1:] == expected

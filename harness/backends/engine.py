@@ -60,9 +60,11 @@ class EngineBackend(Backend):
 def _completion(batch: Batch, row: Row) -> Completion:
     if row.error:
         return Completion.failed(row.request, row.error, max(row.last_token_s, row.started_s))
+    if row.predicted:
+        row.ratios["log_perplexity"] = (row.surprisal, len(row.predicted))
     return Completion(
         row.request,
-        row.output,
+        row.predicted or row.output,
         row.text,
         row.finish_reason,
         row.first_token_s,

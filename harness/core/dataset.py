@@ -30,6 +30,7 @@ class Sample:
     # over its message: `tool_calls`, `tool_call_id`, `name`, or a `role` of "tool" for the last.
     tools: tuple[Mapping[str, Any], ...] = ()
     turn_fields: tuple[Mapping[str, Any], ...] = ()
+    continuation: tuple[int, ...] = ()  # tokens that are decoded in place of the model's own, to measure perplexity
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Dataset:
 
     name: ClassVar[str]
     has_arrivals: ClassVar[bool] = False  # whether each sample's `meta["arrival_s"]` says when it is due
+    forces_output: ClassVar[bool] = False  # whether its samples have a `continuation`, which only our engine can decode
 
     def validate(self) -> None:
         """Raises UserError while planning."""

@@ -40,6 +40,10 @@ class Method:
         """The knobs that apply, with the values in force. They become the columns `<name>.<knob>`."""
         return asdict(self)
 
+    def columns(self, workload: Workload) -> dict[str, Any]:
+        """The knobs under their columns' names. Override it where a key of the workload stands in for a knob."""
+        return {knob if knob in self.aliases else f"{self.name}.{knob}": value for knob, value in self.knobs().items()}
+
     def identity(self) -> dict[str, Any]:
         """All that can change the numbers. Add the digest of any file, and the revision of any model, a knob names."""
         return self.knobs()

@@ -21,6 +21,7 @@ class Request:
     sample: Sample | None = None
     newline_id: int | None = None  # one of `end_ids`, which ends no output that is still only whitespace
     arrival_s: float = 0.0  # under load: when it is due, in seconds from the start of `Backend.serve`
+    continuation: Sequence[int] = ()  # decoded in place of the model's own tokens; at least `max_new_tokens` long
 
     def before_stop(self, text: str) -> str:
         """The output up to any stop text. Leading whitespace never stops an output."""

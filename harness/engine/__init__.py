@@ -16,6 +16,7 @@ from harness.engine.model.experts import ExpertLayer, expert_layers
 from harness.engine.model.loading import ModelSource
 from harness.engine.model.prompts import Prompter
 from harness.engine.passes import Pass
+from harness.engine.rotation import Rotation, rotations
 from harness.engine.routing import Routing
 from harness.engine.sampling import Sampling
 from harness.engine.seams import ContextSource, ExpertSource, Keeper, Proposer, Quantiser, Runtime, Transport, Verdict
@@ -47,6 +48,7 @@ __all__ = [
     "Proposer",
     "Quantiser",
     "Request",
+    "Rotation",
     "Routing",
     "Row",
     "Runtime",
@@ -56,4 +58,5 @@ __all__ = [
     "expert_layers",
     "generate",
     "prepack_linears",
+    "rotations",
 ]

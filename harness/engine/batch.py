@@ -22,9 +22,16 @@ class Row:
         self.index = index  # in the batch and in its store
         self.request = request
         self.reusable = reusable  # the most leading tokens whose KV may come from elsewhere
+        self.prefilled = request.prompt  # the tokens that its KV stands for, which a method may have shortened
         self.pending: Sequence[int] = request.prompt  # what prefill has to compute
         self.pending_positions: Sequence[int] | None = None
+        # Set by a context source that has already applied the keeper: the entries that a head lost, on average.
+        self.evicted_ahead: float | None = None
+        self.attention: dict[int, torch.Tensor] = {}  # by layer, where it is tracked: what the kept entries received
         self.output: list[int] = []
+        # Where the request has a continuation: what the model ranked first at each token, and its loss in nats.
+        self.predicted: list[int] = []
+        self.surprisal = 0.0
         self.finish_reason: str | None = None  # eos, stop, length or error
         self.error: str | None = None
         self.random = Random(request.seed)  # for sampling alone
@@ -78,8 +85,8 @@ class Row:
 
     @property
     def text(self) -> str:
-        """The output, up to any stop text."""
-        return self.request.before_stop(self._decode(self.output))
+        """What the model chose, up to any stop text."""
+        return self.request.before_stop(self._decode(self.predicted or self.output))
 
     def _decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)

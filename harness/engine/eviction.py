@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from harness.engine.batch import Batch, Row
 from harness.engine.checks import kept_mask
+from harness.engine.rotation import rotations
 from harness.engine.seams import Keeper
 from harness.engine.views import LayerView
 
@@ -20,7 +21,6 @@ class _History:
     queries: defaultdict[int, list[torch.Tensor]] = field(default_factory=lambda: defaultdict(list))  # by layer
     positions: list[torch.Tensor] = field(default_factory=list)
     decoded: int = 0
-    received: dict[int, torch.Tensor] = field(default_factory=dict)  # by layer: the attention of the entries kept
 
 
 class Evictor:
@@ -28,21 +28,26 @@ class Evictor:
         self.keeper, self._batch = keeper, batch
         self._rules = {layer.store_layer: layer.rule for layer in batch.engine.attention_layers}
         self._histories: defaultdict[int, _History] = defaultdict(_History)
+        regimes = {batch.engine.rotary_regime(row.text_length) for row in batch.rows if keeper.needs_rotation}
+        self._rotations = {regime: rotations(batch.engine, regime) for regime in regimes}
 
     def select(self, row: Row, layer: int, queries: torch.Tensor, positions: torch.Tensor) -> None:
         """One call of `keep`. The queries belong to the row's last entries."""
-        store, history = self._batch.store, self._histories[row.index]
+        store = self._batch.store
         entries = store.read(row.index, layer)
+        rule, length = self._rules[layer], len(store.positions[row.index])
         view = LayerView(
-            row, layer, queries, positions.to(queries.device), entries, self._rules[layer], self.keeper.observed
+            row, layer, queries, positions.to(queries.device), entries, rule, self.keeper.observed, length=length
         )
+        if self.keeper.needs_rotation:
+            view = replace(view, rotation=self._rotations[self._batch.engine.rotary_regime(row.text_length)][layer])
         if self.keeper.tracks_attention:
-            view = replace(view, attention=_attention_so_far(view, history.received.get(layer)))
+            view = replace(view, attention=_attention_so_far(view, row.attention.get(layer)))
         kept = kept_mask(self.keeper, view)
         if kept is not None:
             store.write(row.index, layer, entries, kept)
         if view.attention is not None and self.keeper.every:
-            history.received[layer] = view.attention if kept is None else _of_kept(view.attention, view.held, kept)
+            row.attention[layer] = view.attention if kept is None else _of_kept(view.attention, view.held, kept)
 
     def remember(
         self, row: Row, queries: dict[int, torch.Tensor], positions: torch.Tensor, tokens: Sequence[int]
@@ -64,10 +69,11 @@ class Evictor:
             positions = torch.cat(history.positions)
             for layer, queries in history.queries.items():
                 self.select(row, layer, torch.cat(queries, dim=1), positions)
-            self._histories[row.index] = _History(received=history.received)
+            del self._histories[row.index]
 
     def forget(self, row: Row) -> None:
         self._histories.pop(row.index, None)
+        row.attention.clear()
 
 
 def _attention_so_far(view: LayerView, earlier: torch.Tensor | None) -> torch.Tensor:

@@ -11,6 +11,7 @@ from harness.engine.batch import Batch, Row
 from harness.engine.checks import check_pending, checked_cut, checked_drafts
 from harness.engine.drafts import Draft
 from harness.engine.eviction import Evictor
+from harness.engine.forcing import forced_choices, score_predictions
 from harness.engine.kv.layout import Feed
 from harness.engine.kv.pages import PAGE
 from harness.engine.passes import Pass, Stage
@@ -94,7 +95,7 @@ class Scheduler:
         if self._context is not None:
             self._context.load_context(batch, row)
             check_pending(self._context, batch, row)
-        if self._evictor is not None:
+        if self._evictor is not None and row.evicted_ahead is None:
             after_cut = len(row.request.prompt) - checked_cut(self._evictor.keeper, row)
             self._to_cut[row.index] = max(len(row.pending) - after_cut, 1)
         if refusal:
@@ -202,7 +203,7 @@ class Scheduler:
         chosen = self._batch.sampling.choose(
             logits, [each.draft for each in ready], [each.row.random for each in ready]
         )
-        verdicts = [self._accept(each.row, each.draft, choices) for each, choices in zip(ready, chosen, strict=True)]
+        verdicts = [self._accept(each, choices) for each, choices in zip(ready, chosen, strict=True)]
         now = self._batch.elapsed()
         for verdict in verdicts:
             row = verdict.row
@@ -210,11 +211,16 @@ class Scheduler:
             row.first_token_s, row.last_token_s = row.token_times_s[0] if row.output else now, now
         return verdicts
 
-    def _accept(self, row: Row, draft: Draft, choices: list[int]) -> Verdict:
+    def _accept(self, ready: Ready, choices: list[int]) -> Verdict:
+        row, draft = ready.row, ready.draft
+        if is_forced := bool(row.request.continuation) and NOT_FINITE not in choices:
+            choices = forced_choices(row, draft)
         path = draft.path(choices)
         tokens = [choices[node + 1] for node in (-1, *path)]
         committed = row.commit([token for token in tokens if token != NOT_FINITE])
-        if NOT_FINITE in tokens and not row.finish_reason:
+        if is_forced:
+            score_predictions(row, ready.logits, path, committed)
+        elif row.request.continuation or (NOT_FINITE in tokens and not row.finish_reason):
             row.fail(f"the model's logits are not finite in {self._batch.engine.dtype}")
         return Verdict(row, len(draft.tokens), len(path), committed, draft, path)
 

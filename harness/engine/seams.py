@@ -94,6 +94,7 @@ class Keeper(Runtime):
     observed: int = 0  # this many tokens before the cut are always prefilled, so that `keep` sees their queries
     every: int | None = None  # `keep` is called again each time that a row has decoded this many tokens
     tracks_attention: bool = False  # whether `view.attention` has the attention that each entry has received so far
+    needs_rotation: bool = False  # whether `view.rotation` has the layer's rotary encoding
 
     def cut(self, row: Row) -> int:
         """After how many prompt tokens to select. The rest is then prefilled over what was kept."""

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 
 from harness.engine.attention import QUERY_BLOCK, AttentionRule
 from harness.engine.batch import Row
 from harness.engine.kv.block import Entries
+from harness.engine.rotation import Rotation
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class LayerView:
     rule: AttentionRule
     observed: int = 0
     attention: torch.Tensor | None = None  # [KV heads, entries], with `Keeper.tracks_attention`
+    rotation: Rotation | None = None  # the layer's rotary encoding, with `Keeper.needs_rotation`
+    length: int = 0  # the tokens of the row's text so far, evicted ones included
 
     @property
     def keys(self) -> torch.Tensor:
@@ -62,6 +66,21 @@ class LayerView:
         """[query heads, last, entries]: the attention that the last queries pay to each entry, as the layer has it."""
         count = self.queries.shape[1]
         return self._weights(max(count - last, 0), count)
+
+    def votes(self, window: int, kernel_size: int = 1, pooling: str = "avgpool") -> torch.Tensor:
+        """[query heads, entries]: SnapKV's score, the attention that the last `window` queries pay to earlier entries.
+
+        It is smoothed along the entries by an `avgpool` or `maxpool` of an odd `kernel_size`. The window gets zeros.
+        """
+        votes = self.weights(window).sum(dim=1)
+        if votes.shape[1] <= window:
+            return torch.zeros_like(votes)
+        pool = F.max_pool1d if pooling == "maxpool" else F.avg_pool1d
+        return F.pad(pool(votes[:, :-window], kernel_size, stride=1, padding=kernel_size // 2), (0, window))
+
+    def by_kv_head(self, scores: torch.Tensor) -> torch.Tensor:
+        """Averages [query heads, entries] over the query heads that share each KV head."""
+        return scores.unflatten(0, (len(self.keys), -1)).mean(dim=1)
 
     def weight_blocks(self) -> Iterator[torch.Tensor]:
         """The weights of all the queries, a few at a time. Each block stops at the last entry that it can see."""

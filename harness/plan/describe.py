@@ -42,7 +42,7 @@ def columns(point: Point, base: Base) -> Columns:
         **backend_columns(point),
     }
     for method in point.methods:
-        found |= {knob if knob in method.aliases else f"{method.name}.{knob}": v for knob, v in method.knobs().items()}
+        found |= method.columns(point.workload)
     return found
 
 

@@ -58,6 +58,8 @@ class Resolver:
         resolve_load(workload, Dataset if stand_in else registry.datasets()[config["dataset"]["name"]])
         backends.drop_unused_keys(workload, backend)
         backends.require_backend_can_run(backend, methods, workload)
+        if not (stand_in or backend.is_engine) and registry.datasets()[config["dataset"]["name"]].forces_output:
+            raise backends.WrongBackend(f"dataset={config['dataset']['name']} needs backend=harness to score its text")
         if not any(Seam.KEEP in method.seams for method in methods):
             workload.kv_fraction = workload.kv_budget = None
         self._validate(methods, workload, None)

@@ -1,6 +1,6 @@
 """A point's own metrics, from its samples."""
 
-from math import inf
+from math import exp, inf
 from typing import Any
 
 import numpy as np
@@ -94,4 +94,7 @@ def _ratios(samples: Samples, settings: Row) -> Row:
         estimate = bootstrap.ratio(samples.summed(parts[:, 0]), samples.summed(parts[:, 1]), samples.batches)
         most = 1 if name.endswith("_rate") else inf
         row |= spread(metric_column(name, settings), bootstrap.clipped(estimate, 0, most))
+        if name == "log_perplexity":
+            powers = (None if row[column] is None else exp(row[column]) for column in (name, *bounds(name)))
+            row |= dict(zip(("perplexity", *bounds("perplexity")), powers, strict=True))
     return row

@@ -12,6 +12,7 @@ from harness.core.method import Method, Seam, Timing
 from harness.core.models import ModelFacts
 from harness.core.native import compiler
 from harness.core.workload import Workload
+from harness.eviction import Eviction
 from methods.cachegen.levels import ENTROPY_CODED, LEVELS, MOST_CHUNK_TOKENS, TEXT, Bins
 from methods.cachegen.runtime.schedule import RULES
 from methods.cachegen.runtime.traces import Trace, read_traces
@@ -64,6 +65,10 @@ class Knobs(Method):
         return _RELEASED_SLO_S if self.slo is None and self.rule_in_force != "fixed" else self.slo
 
     @property
+    def may_send_text(self) -> bool:
+        return self.codec == TEXT or self.rule_in_force != "fixed"
+
+    @property
     def changed_bins(self) -> dict[str, int]:
         return {name: value for name in _BIN_FIELDS if (value := getattr(self, name)) is not None}
 
@@ -107,6 +112,11 @@ class Knobs(Method):
             not workload.under_load,
             "cachegen times one context's transfer at a time, so it cannot run under load: use batch_size instead",
         )
+        for other in others:
+            require(
+                not (isinstance(other, Eviction) and other.precompute and self.may_send_text),
+                f"what {other.name} kept cannot be sent as text: give cachegen.rule=fixed and a codec other than text",
+            )
         self.identity()  # reads every file that a knob names
         if self.codec in ENTROPY_CODED and workload.device == "cpu":
             compiler()

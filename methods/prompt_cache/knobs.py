@@ -2,32 +2,26 @@
 
 from dataclasses import asdict, dataclass
 from math import isfinite
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from harness.core.errors import require, require_choice
 from harness.core.method import Method, Seam
 from harness.core.models import ModelFacts
-from harness.core.registry import register
 from harness.core.workload import Workload
 
-if TYPE_CHECKING:
-    from harness.engine import Runtime
-    from harness.runner.job import Job
 
-
-@register
 @dataclass
-class PromptCache(Method):
-    """Encodes reusable text once and loads its KV into later requests (arXiv 2311.04934)."""
-
+class Knobs(Method):
     name: ClassVar[str] = "prompt_cache"
     seams: ClassVar[frozenset[Seam]] = frozenset({Seam.CONTEXT})
 
-    store: str = "host"
-    budget_bytes: float = 8e9  # a float, so that it can be typed as 8e9
-    directory: str | None = None  # for store=disk: a folder that outlives the point
-    precompute: bool = True  # encode before the request's clock starts, as the paper does; if not, at first use
-    encoding: str = "joint"  # of a PML schema
+    store: str = "host"  # The entries are kept on the device, on the host or on disk.
+    budget_bytes: float = 8e9  # Beyond this, the entries that were used least recently are dropped.
+    directory: str | None = None  # With store=disk, this folder outlives the point.
+    # If true, contexts are encoded before a request's clock starts, as in the paper. If false, the first use pays for
+    # that, and each request's prompt and reply are kept too, as in a server.
+    precompute: bool = True
+    encoding: str = "joint"  # The modules of a PML schema are encoded jointly, or isolated from one another.
 
     def validate(self, workload: Workload, model: ModelFacts | None, others: tuple[Method, ...]) -> None:
         require_choice("prompt_cache.store", self.store, ("device", "host", "disk"))
@@ -54,8 +48,3 @@ class PromptCache(Method):
     @property
     def carries_state(self) -> bool:
         return True
-
-    def start(self, job: "Job") -> "Runtime":
-        from methods.prompt_cache.runtime import CachedContext
-
-        return CachedContext(self, job)

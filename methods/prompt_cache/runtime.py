@@ -10,17 +10,16 @@ from harness.engine import Batch, ContextSource, Row
 from harness.runner.job import Job
 from methods.prompt_cache.dataset import ASSEMBLY
 from methods.prompt_cache.disk import Disk
-from methods.prompt_cache.knobs import PromptCache
+from methods.prompt_cache.knobs import Knobs
 from methods.prompt_cache.pml.layout import Assembly
 from methods.prompt_cache.serving import Serving, Tally
 from methods.prompt_cache.store import Medium, Memory, Store
 
 
 class CachedContext(ContextSource):
-    needs_whole_rows = False  # only while it loads a row's context
-
-    def __init__(self, knobs: PromptCache, job: Job) -> None:
+    def __init__(self, knobs: Knobs, job: Job) -> None:
         self._knobs, self._chunk = knobs, job.point.workload.prefill_chunk
+        self.needs_whole_rows = not knobs.precompute  # to keep each prompt and reply
         self._context_limit = job.prompter.context_limit
         transports = [(m.name, m.identity()) for m in job.point.methods if Seam.TRANSPORT in m.seams]
         self._scope = digest([job.engine.fingerprint, transports])[:32]
@@ -52,6 +51,12 @@ class CachedContext(ContextSource):
 
     def load_context(self, batch: Batch, row: Row) -> None:
         self._timed.append(self._serve(batch, row, ahead=False))
+
+    def retire(self, batch: Batch, row: Row) -> None:
+        if not (self._knobs.precompute or _assembly(row)):
+            evictions = self.store.evictions
+            self._serving(batch, row, ahead=False).keep_text()
+            self._timed[row.index].evictions += self.store.evictions - evictions
 
     def finish(self, batch: Batch) -> None:
         # The rows of a batch wait for one another, so beside a first use no row's time is a warm one.
@@ -88,10 +93,7 @@ class CachedContext(ContextSource):
 
     def _serve(self, batch: Batch, row: Row, ahead: bool) -> Tally:
         began, evictions = batch.elapsed(), self.store.evictions
-        regime = batch.engine.rotary_regime(row.text_length)
-        serving = Serving(
-            self.store, digest([self._scope, regime])[:32] if regime else self._scope, self._chunk, batch, row, ahead
-        )
+        serving = self._serving(batch, row, ahead)
         if assembly := _assembly(row):
             serving.serve_modules(assembly, isolated=self._knobs.encoding == "isolated")
         else:
@@ -100,6 +102,11 @@ class CachedContext(ContextSource):
         tally = serving.tally
         tally.load_s, tally.evictions = batch.elapsed() - began - tally.encode_s, self.store.evictions - evictions
         return tally
+
+    def _serving(self, batch: Batch, row: Row, ahead: bool) -> Serving:
+        regime = batch.engine.rotary_regime(row.text_length)
+        scope = digest([self._scope, regime])[:32] if regime else self._scope
+        return Serving(self.store, scope, self._chunk, batch, row, ahead)
 
     def _check_positions(self, row: Row) -> None:
         if (assembly := _assembly(row)) and self._context_limit:

@@ -37,8 +37,7 @@ class Serving:
     def serve_prefix(self, holders: dict[bytes, int]) -> None:
         """`holders` names, by context, the rows whose pages this row may share."""
         context = np.array(self._row.request.prompt[: self._row.reusable], np.int32)
-        entries = (entry for entry in self._store if entry.scope == self._scope)
-        pieces = longest_prefix(entries, context, packed=self._batch.transport is not None)
+        pieces = self._stored_pieces(context)
         contents: list[Content] = []
         for piece in pieces:
             if (content := self._store.read(piece.entry.key)) is None:
@@ -63,16 +62,39 @@ class Serving:
     def _extend(self, pieces: list[Piece], context: np.ndarray) -> None:
         batch, index, found, began = self._batch, self._row.index, self.tally.found, self._batch.elapsed()
         self._forward(batch.store, index, context[found:].tolist(), range(found, len(context)))
-        # A few tokens of another document's entry are stored again, or that entry could never be evicted.
-        start = pieces.pop().entry.start if pieces and pieces[-1].mostly_unused else found
-        entry = Entry(self._key(start, context.tobytes()), self._scope, start, context)
-        content = self._content(batch.store, index, start, context[start:].tolist())
-        self._store.put(entry, content, outlasted_by=_latest_first(pieces))
+        start, content = self._put_rest(pieces, context)
         self.tally.encode_s += batch.elapsed() - began
         if batch.transport is not None and not self._ahead:
             # A transport may be lossy, and the first request must get what later ones will.
             batch.store.rollback(index, len(context) - start)
             self._load(content, len(context) - start)
+
+    def keep_text(self) -> None:
+        """Stores a finished row's prompt and reply, unless another method has evicted or quantised any of them."""
+        store, row = self._batch.store, self._row
+        text = np.array([*row.request.prompt, *row.output[:-1]], np.int32)  # the last token was never fed
+        if row.error or not store.can_share(row.index, len(text)):
+            return
+        pieces = self._stored_pieces(text)
+        if sum(piece.count for piece in pieces) < len(text):
+            self._put_rest(pieces, text)
+        else:
+            self._store.touch(_latest_first(pieces))
+
+    def _stored_pieces(self, text: np.ndarray) -> list[Piece]:
+        entries = (entry for entry in self._store if entry.scope == self._scope)
+        return longest_prefix(entries, text, packed=self._batch.transport is not None)
+
+    def _put_rest(self, pieces: list[Piece], text: np.ndarray) -> tuple[int, Content]:
+        """Stores the row's KV for the part of `text` that follows the pieces. Returns where it starts, and the KV."""
+        # A few tokens of another document's entry are stored again, or that entry could never be evicted.
+        if pieces and pieces[-1].mostly_unused:
+            pieces = pieces[:-1]
+        start = sum(piece.count for piece in pieces)
+        entry = Entry(self._key(start, text.tobytes()), self._scope, start, text)
+        content = self._content(self._batch.store, self._row.index, start, text[start:].tolist())
+        self._store.put(entry, content, outlasted_by=_latest_first(pieces))
+        return start, content
 
     def serve_modules(self, assembly: Assembly, isolated: bool) -> None:
         counts = self._cached_counts(assembly)
@@ -98,6 +120,8 @@ class Serving:
         # The last token is always prefilled, for its logits, and so are those whose queries a keeper needs.
         keeper = self._batch.engine.owner(Keeper)
         left = len(self._row.request.prompt) - max(keeper.observed if keeper else 0, 1)
+        if keeper and keeper.tracks_attention:
+            return {}
         counts = {}
         for span in assembly.spans:
             if span.cached and left > 0:

@@ -9,7 +9,7 @@ from harness.core.dataset import Sample, Scalar
 from harness.core.errors import require
 from harness.runner.job import Job, ModelCache
 from methods.prompt_cache.dataset import with_assembly
-from methods.prompt_cache.knobs import PromptCache
+from methods.prompt_cache.method import PromptCache
 from methods.prompt_cache.pml.layout import Layout
 from methods.prompt_cache.pml.markup import parse_markup, read_text
 from methods.prompt_cache.pml.prompt import build_prompt

@@ -60,6 +60,11 @@ class KVStore:
         total = [pool.entry_bytes for pool in tables.exact] @ (lengths.sum(axis=1) - packed)
         return round(total + [pool.entry_bytes for pool in tables.packed] @ packed if tables.packed else total)
 
+    def packed_entries(self, row: int) -> tuple[int, int]:
+        """Over all layers and heads: how many of the row's entries are quantised, and how many it has."""
+        seat = self._seat(row)
+        return int(self.tables.sealed[:, seat].sum()) * PAGE, int(self.tables.lengths[:, seat].sum())
+
     def page_bytes(self, row: int) -> int:
         """The bytes of the row's pages, with their unused slots, their positions and their places in the tables."""
         return int(self.tables.page_bytes([self._seat(row)])[0])
@@ -156,6 +161,13 @@ class KVStore:
             require(fits, f"a mask of kept entries must be boolean, with the shape ({heads}, {count})")
             held = kept.to(held.device) & held.repeat_interleave(len(kept) // heads, dim=0)
         contents.replace(self.tables, layer, self._seat(row), entries, held)
+
+    def restore(self, row: int, layers: Sequence[Entries], length: int) -> None:
+        """Replaces all that the row holds by these entries of a text of `length` tokens, oldest first in each layer."""
+        self.positions[row] = list(range(length))
+        self._out_of_order.discard(row)
+        for layer, entries in enumerate(layers):
+            self.write(row, layer, entries)
 
     def evict(self, row: int, layer: int, kept: torch.Tensor) -> None:
         """Frees all the entries of one layer that `kept` does not mark. It is laid out as `read` gives the entries."""

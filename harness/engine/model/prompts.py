@@ -49,6 +49,8 @@ class Prompter:
         """The prompt and its output together never overrun the model's context."""
         workload = self._workload
         max_new_tokens = workload.max_new_tokens or sample.max_new_tokens
+        if sample.continuation:
+            max_new_tokens = min(max_new_tokens, len(sample.continuation))
         if sample.token_ids is None:
             prompt = self._fitted(sample)
         else:
@@ -73,13 +75,21 @@ class Prompter:
             max_new_tokens,
             min(prompt.context_length, len(prompt.tokens) - 1),
             sample.min_new_tokens,
-            frozenset() if workload.ignore_eos else end_ids,
+            frozenset() if workload.ignore_eos or sample.continuation else end_ids,
             () if workload.ignore_eos or may_reason else sample.stop,
             derived_seed(workload.seed, sample.id),
             prompt.truncated,
             sample,
             newline_id,
+            continuation=sample.continuation,
         )
+
+    def context_start(self, request: Request) -> int:
+        """How many tokens of the prompt come before the sample's own context: the template's, and earlier turns'."""
+        if request.sample is None or request.sample.token_ids is not None:
+            return 0
+        lead = self._wrap(request.sample, _QUESTION_MARK).rpartition(_QUESTION_MARK)[0]
+        return min(_common_length(request.prompt, self._encode(request.sample, lead)), request.context_length)
 
     def reply(self, completion: Completion) -> Reply:
         return self._replies.read(completion)

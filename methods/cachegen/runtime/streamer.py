@@ -49,7 +49,7 @@ class Streamer(Transport):
         self._encoded_values, self._encode_s = 0, 0.0
 
     def pack(self, block: KVBlock, token_ids: Sequence[int]) -> bytes:
-        with_text = self._policy.rule != "fixed" or not self._levels
+        with_text = self._settings.may_send_text
         began = self._engine.device.now()
         payload = self._coder.encode(block, self._levels, token_ids if with_text else None)
         self._encode_s += self._engine.device.now() - began
@@ -98,7 +98,7 @@ class Streamer(Transport):
         trace = self._traces[self._sample_numbers.get(sample.id, 0) % len(self._traces) if sample else 0]
         bandwidths = list(islice(cycle(trace), earlier, earlier + len(chunks)))
         known = trace[(earlier - 1) % len(trace)] if earlier or not self._settings.trace else None
-        questions = [(len(each.request.prompt) - each.reusable, each.reusable) for each in batch.rows]
+        questions = [(len(each.prefilled) - each.reusable, each.reusable) for each in batch.rows]
         reserve_s = sum(self._costs.prefill_s(*question) for question in questions)
         return schedule(chunks, bandwidths, self._policy, known, batch.elapsed(), reserve_s)
 
@@ -120,7 +120,8 @@ class Streamer(Transport):
         coded = [(tokens, sending) for tokens, sending in receipt.sendings if sending.option != AS_TEXT]
         all_tokens, coded_tokens = (sum(tokens for tokens, _ in each) for each in (receipt.sendings, coded))
         coded_bytes, token_values = sum(sending.size for _, sending in coded), self._coder.model.token_values
-        computed_values = max(len(row.request.prompt) - coded_tokens, 0) * token_values
+        held_tokens = len(row.prefilled) - round(row.evicted_ahead or 0)
+        computed_values = max(held_tokens - coded_tokens, 0) * token_values
         row.figures |= {
             "sent_bytes": sum(sending.size for sending in sendings),
             "stored_bytes": coded_bytes + computed_values * self._engine.dtype.itemsize,

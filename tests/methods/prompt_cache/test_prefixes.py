@@ -61,7 +61,7 @@ def test_a_real_model_answers_from_a_cached_document():
 
 
 def test_a_three_turn_chat_reuses_its_earlier_turns(tiny_model):
-    server, history, contexts, reused = Server(tiny_model(), precompute=False), [("system", "Be brief.")], [], []
+    server, history, prompts, reused = Server(tiny_model(), precompute=False), [("system", "Be brief.")], [], []
     for question in ("Who are you?", "And why?", "Since when?"):
         request = Prompter(server.job.source, Workload()).request(
             Sample("", question, "", tuple(history), max_new_tokens=6)
@@ -70,10 +70,9 @@ def test_a_three_turn_chat_reuses_its_earlier_turns(tiny_model):
         assert row.output == generate(server.job.engine, [request]).rows[0].output
         assert server.passes.prefilled[0] == row.figures["reused_tokens"]
         history += [("user", question), ("assistant", "An answer.")]
-        contexts.append(request.context_length)
+        prompts.append(len(request.prompt))
         reused.append(row.figures["reused_tokens"])
-    assert reused == [0, *contexts[:2]]
-    assert stored_spans(server) == list(zip(reused, contexts, strict=True))
+    assert reused == [0, *prompts[:2]]
 
 
 @given(st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=7), min_size=1, max_size=8))
@@ -89,9 +88,9 @@ def test_the_longest_stored_prefix_is_found(contexts):
 
 
 def test_the_least_recently_used_document_goes_though_all_share_an_opening(tiny_model):
-    server = Server(tiny_model(), precompute=False, budget_bytes=2 * 60 * TOKEN_BYTES)
+    server = Server(tiny_model(), budget_bytes=2 * 60 * TOKEN_BYTES)
     rows = [server(asking(document(seed))) for seed in (1, 2, 1, 3, 1, 2, 3, 2)]
-    assert [row.figures["reused_tokens"] for row in rows] == [0, 4, 60, 4, 60, 4, 4, 60]
+    assert [row.ratios["context_hit_rate"][0] for row in rows] == [0, 4, 60, 4, 60, 4, 4, 60]
     assert [row.figures["cache_evictions"] for row in rows] == [0, 0, 0, 1, 0, 1, 1, 0]
     assert rows[-1].figures["cache_used_bytes"] == 2 * 60 * TOKEN_BYTES
 
@@ -196,7 +195,12 @@ def test_with_a_transport_every_request_gets_what_was_packed(knobs, tiny_model, 
         assert server(request).output == expected
         assert 100 < server.batch.rows[0].first_token_s < 200
     server(asking(document(1) + document(3, 10)))
-    assert server.runtimes[1].packed == [document(1), document(2), document(3, 10)]
+    questions = [request.prompt[-5:] for request in requests]  # without precompute, they are kept with their replies
+    assert [text for text in server.runtimes[1].packed if text[:5] not in questions] == [
+        document(1),
+        document(2),
+        document(3, 10),
+    ]
 
 
 @pytest.mark.gpu

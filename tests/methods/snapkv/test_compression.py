@@ -10,9 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from harness.core.dataset import Sample
 from harness.core.workload import Workload
 from harness.engine import Prompter, Request, generate
+from harness.eviction.keeper import ScoreKeeper
 from methods.snapkv import SnapKV
-from methods.snapkv.runtime import SnapKVKeeper
-from methods.snapkv.selection import winners_and_window
 from tests.methods.snapkv.reference import masked_decoding
 from tests.support.running import SMOLLM2_135M, load_engine, random_prompt, run_point, stock_model
 from tests.support.tiny import FAMILIES
@@ -20,16 +19,17 @@ from tests.support.tiny import FAMILIES
 SMALL = SnapKV(max_capacity_prompt=20, window_size=6, kernel_size=3)
 
 
-class Watched(SnapKVKeeper):
+class Watched(ScoreKeeper):
     """Keeps each layer's selection, and the logits of every pass."""
 
     def __init__(self, knobs):
-        super().__init__(knobs, layers=3)
+        super().__init__(knobs, Workload())
         self.kept, self.logits = [], []
 
     def keep(self, view):
-        self.kept.append(super().keep(view))
-        return self.kept[-1]
+        mask = super().keep(view)
+        self.kept.append(None if mask is None else mask.nonzero()[:, 1].view(len(mask), -1))
+        return mask
 
     def after_pass(self, current):
         self.logits.append(current.logits[-1])
@@ -47,7 +47,7 @@ def test_outputs_equal_those_of_kvpress(shared_data, engine_for):
     rows = [json.loads(line) for line in lines]
     prompter = Prompter(engine.source, Workload(max_new_tokens=24))
     requests = [prompter.request(Sample(row["id"], row["prompt"])) for row in rows]
-    batch = generate(engine, requests, [SnapKVKeeper(SnapKV(max_capacity_prompt=128), engine.layers)])
+    batch = generate(engine, requests, [ScoreKeeper(SnapKV(max_capacity_prompt=128), Workload())])
     assert [row.output for row in batch.rows] == [row["snapkv_ids"] for row in rows]
     assert any(row["snapkv_ids"] != row["full_ids"] for row in rows)
 
@@ -84,11 +84,13 @@ def test_the_first_token_and_the_kept_entries_are_the_baseline_s(family, engine_
     batch, keeper = compress(engine, SMALL, request)
     assert batch.rows[0].output[0] == full.rows[0].output[0]
     assert batch.store.next_position(0) == 53
-    for layer, whole, kept in zip(batch.store.layers, full.store.layers, keeper.kept, strict=True):
-        assert layer.lengths == [23]
+    for layer, kept in enumerate(keeper.kept):
+        assert batch.store.lengths(0, layer) == [23] * len(kept)
         assert (kept.diff() > 0).all() and (kept[:, -6:] == torch.arange(44, 50)).all()
-        for held, original in zip(layer.read(0), whole.read(0), strict=True):
-            assert all(torch.equal(held[0, head, :20], original[0, head, row]) for head, row in enumerate(kept))
+        held, whole = batch.store.read(0, layer), full.store.read(0, layer)
+        for head, slots in enumerate(kept):
+            assert torch.equal(held.keys[head, :20], whole.keys[head, slots])
+            assert torch.equal(held.values[head, :20], whole.values[head, slots])
 
 
 def test_three_prompts_give_three_compressions(tiny_model):
@@ -110,19 +112,19 @@ def test_a_prompt_with_nothing_to_drop_passes_through(knobs, length, engine_for)
 
 
 def allocated(store):
-    return sum(buffer.untyped_storage().nbytes() for layer in store.layers for buffer in layer.buffers)
+    return sum(buffer.untyped_storage().nbytes() for pool in store.tables.exact for buffer in pool.buffers)
 
 
 @pytest.mark.parametrize(("selection", "entries"), [("kv_head", 90), ("query_head", 180)])
 def test_bytes_at_a_budget_of_ninety_percent(selection, entries, engine_for):
-    request = Request(random_prompt(100), 1)
+    request = Request(random_prompt(1000), 1)
     full = generate(engine_for(), [request])
     batch, _ = compress(engine_for(), SnapKV(kept_fraction=0.9, selection=selection), request)
     assert batch.rows[0].kv_bytes == full.rows[0].kv_bytes * entries // 100
-    assert (allocated(batch.store) < allocated(full.store)) == (entries < 100)
+    assert (batch.store.page_bytes(0) < full.store.page_bytes(0)) == (entries < 100)
 
 
-def test_no_layer_holds_the_whole_prompt_and_nothing_is_square(engine_for):
+def test_one_layer_at_a_time_holds_the_whole_prompt_and_nothing_is_square(engine_for):
     length, sizes, held = 1500, [], []
 
     class Sizes(TorchDispatchMode):
@@ -141,8 +143,8 @@ def test_no_layer_holds_the_whole_prompt_and_nothing_is_square(engine_for):
 
     with Sizes():
         generate(engine_for(), [Request(random_prompt(length), 4)], [Memory(SMALL)], prefill_chunk=256)
-    layer_bytes = (20 + 4) * 2 * 8 * 2 * 4
-    assert held == [0, layer_bytes, 2 * layer_bytes]
+    layer_bytes = length * 2 * (8 * 2 * 4 + 4)
+    assert len(held) == 3 and max(held) < 1.2 * layer_bytes
     assert length * 32 <= max(sizes) < length * length / 8
 
 
@@ -182,8 +184,8 @@ def test_an_unseen_question_cannot_change_the_selection(engine_for):
 def test_ties_go_to_the_earlier_entry_so_that_budgets_nest(votes, data):
     count = data.draw(st.integers(0, len(votes)))
     ranked = sorted(range(len(votes)), key=lambda entry: (-votes[entry], entry))
-    kept = winners_and_window(torch.tensor([votes], dtype=torch.float), count + 2, 2)
-    assert kept.tolist() == [[*sorted(ranked[:count]), len(votes), len(votes) + 1]]
+    kept = SMALL.choose(torch.tensor([votes], dtype=torch.float), count)
+    assert kept[0].nonzero().flatten().tolist() == sorted(ranked[:count])
 
 
 @pytest.mark.gpu

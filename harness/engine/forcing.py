@@ -1,0 +1,22 @@
+"""Teacher forcing: a row decodes a given text, and the model is scored on how well it predicts it."""
+
+from collections.abc import Sequence
+
+import torch
+
+from harness.engine.batch import Row
+from harness.engine.drafts import Draft
+
+
+def forced_choices(row: Row, draft: Draft) -> list[int]:
+    """In place of the model's choices: the text's token after the row's last, and after each of the draft's."""
+    done = len(row.output)
+    return [row.request.continuation[done + depth + 1] for depth in (-1, *draft.depths)]
+
+
+def score_predictions(row: Row, logits: torch.Tensor, path: Sequence[int], committed: Sequence[int]) -> None:
+    """`logits` has a line for each of `forced_choices`, of which those along the `path` gave the committed tokens."""
+    lines = [node + 1 for node in (-1, *path)][: len(committed)]
+    log_probabilities = logits[lines].float().log_softmax(dim=-1)
+    row.surprisal -= float(log_probabilities[range(len(lines)), committed].sum())
+    row.predicted += log_probabilities.argmax(dim=-1).tolist()

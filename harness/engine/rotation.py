@@ -1,0 +1,85 @@
+"""Each layer's rotary encoding, for methods that move keys or queries to other positions.
+
+Models differ in which channels they pair, how many they turn, and which layers they leave alone. So the encoding is
+not taken on trust: of the layouts in use, the one is chosen that predicts the model's own keys.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from weakref import WeakKeyDictionary
+
+import torch
+
+from harness.core.errors import require
+from harness.engine.core import Engine
+from harness.engine.kv.layout import Feed
+
+_PROBE_POSITION = 61
+_TOLERANCE = 0.1  # relative: well above bfloat16's rounding, and well below a wrong layout's error
+_known: WeakKeyDictionary[Engine, dict[int, list["Rotation"]]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True, eq=False)
+class Rotation:
+    frequencies: torch.Tensor  # radians a position, for each pair of channels; empty if the layer turns nothing
+    start: int = 0  # the first channel that turns
+    interleaved: bool = False  # whether a pair is two neighbours, and not one channel from each half
+
+    def turn(self, vectors: torch.Tensor, distances: torch.Tensor) -> torch.Tensor:
+        """Moves [..., tokens, size] forward by a number of positions for each token. Returns float32."""
+        angles = self._angles(distances.to(vectors.device))
+        return self._apply(vectors, angles.cos(), angles.sin())
+
+    def mean_turn(self, vectors: torch.Tensor, distances: torch.Tensor) -> torch.Tensor:
+        """The mean of what each vector becomes when it is moved by each of these distances."""
+        angles = self._angles(distances.to(vectors.device))
+        return self._apply(vectors, angles.cos().mean(dim=0), angles.sin().mean(dim=0))
+
+    def _angles(self, distances: torch.Tensor) -> torch.Tensor:
+        return distances[..., None].float() * self.frequencies.to(distances.device)
+
+    def _apply(self, vectors: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        pairs, turned = len(self.frequencies), vectors.to(torch.float32, copy=True)
+        span = turned[..., self.start : self.start + 2 * pairs]
+        x, y = (span[..., ::2], span[..., 1::2]) if self.interleaved else (span[..., :pairs], span[..., pairs:])
+        x[...], y[...] = x * cos - y * sin, x * sin + y * cos
+        return turned
+
+
+def rotations(engine: Engine, text_length: int = 0) -> list[Rotation]:
+    """One for each layer of the store, as it is in a text of this length. The first call runs the model."""
+    known, regime = _known.setdefault(engine, {}), engine.rotary_regime(text_length)
+    if regime not in known:
+        known[regime] = _find(engine, regime)
+    return known[regime]
+
+
+def _find(engine: Engine, regime: int) -> list[Rotation]:
+    # A token that attends only to itself has the same keys at any position, but for their rotation.
+    store, token = engine.new_store([1, 1], text_lengths=[regime] * 2), engine.config.vocab_size // 2
+    engine.forward(store, [Feed(0, [token], [0]), Feed(1, [token], [_PROBE_POSITION])])
+    buffers = engine.model.named_buffers()
+    frequencies = [value.float().clone() for name, value in buffers if name.endswith("inv_freq")]
+    found = []
+    for layer in range(engine.layers):
+        near, far = (store.read(row, layer).keys.float() for row in (0, 1))
+        errors = {
+            candidate: float((candidate.turn(near, torch.tensor([_PROBE_POSITION])) - far).norm())
+            for candidate in _candidates(frequencies, near.shape[-1])
+        }
+        best = min(errors, key=errors.__getitem__)
+        require(
+            errors[best] <= _TOLERANCE * float(far.norm()),
+            f"this method moves keys between positions, which {engine.config.model_type} models do not allow",
+        )
+        found.append(best)
+    return found
+
+
+def _candidates(frequencies: list[torch.Tensor], size: int) -> Iterator[Rotation]:
+    yield Rotation(torch.zeros(0))
+    for each in frequencies:
+        if (unturned := size - 2 * len(each)) >= 0:
+            for start, interleaved in product({0, unturned}, (False, True)):
+                yield Rotation(each, start, interleaved)

@@ -1,0 +1,126 @@
+"""What an eviction method declares: a score, and whatever else sets it apart."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from harness.core.errors import require
+from harness.core.method import Method, Seam
+from harness.core.models import ModelFacts
+from harness.core.workload import Workload
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from harness.engine import LayerView, Runtime
+    from harness.eviction.keeper import ScoreKeeper
+
+DEFAULT_BUDGET = 2048
+
+
+@dataclass
+class Eviction(Method):
+    """Each head keeps its best-scoring entries, as many as `kv_fraction` or `kv_budget` allows.
+
+    Subclass it, define `score`, and decorate with `harness.register`. Planning imports the subclass, so import torch
+    inside the methods that need it.
+    """
+
+    seams: ClassVar[frozenset[Seam]] = frozenset({Seam.KEEP})
+    # Unless the score itself follows a layer's sliding window, the entries that have left the window go first.
+    follows_windows: ClassVar[bool] = False
+    keeps_evenly: ClassVar[bool] = True  # whether every head of every layer keeps the same number of entries
+
+    # If false, the context is compressed by itself, and the question is appended afterwards, on top of the budget.
+    sees_question: bool = field(default=True, kw_only=True)
+    # The cache is cut back to the budget each time that this many tokens have been decoded.
+    every: int | None = field(default=None, kw_only=True)
+    # If true, each context is compressed once, before the clock starts, and all its questions start from that copy.
+    precompute: bool = field(default=False, kw_only=True)
+
+    def score(self, view: "LayerView") -> "Tensor":
+        """[KV heads, entries]: how much each of one layer's entries deserves to stay. Earlier entries win ties."""
+        raise NotImplementedError
+
+    @property
+    def observed(self) -> int:
+        """How many of the last queries `score` reads. Those tokens are computed even where their KV is cached."""
+        return 0
+
+    @property
+    def tracks_attention(self) -> bool:
+        """Whether `score` reads `view.attention`."""
+        return False
+
+    @property
+    def needs_rotation(self) -> bool:
+        """Whether `score` reads `view.rotation`."""
+        return False
+
+    def always_kept(self, layer: int, budget: int) -> tuple[int, int]:
+        """How many of a head's first entries, and of its last, stay whatever their scores. The last come first."""
+        return 0, 0
+
+    def allowance(self, workload: Workload, layer: int, length: int) -> Fraction:
+        """The entries, unrounded, that a head may keep of a text of `length` tokens."""
+        if workload.kv_fraction is not None:
+            return share_of(length, workload.kv_fraction)
+        return Fraction(workload.kv_budget or DEFAULT_BUDGET)
+
+    def layer_budget(self, allowance: Fraction, length: int, layer: int, layers: int) -> int:
+        """The entries that each head of this layer keeps. Override it to move the `allowance` between the layers."""
+        return max(math.floor(allowance), 1)
+
+    def choose(self, scores: "Tensor", budget: int) -> "Tensor":
+        """A mask of what stays, shaped like `scores`. Override it to move a layer's `budget` between its heads."""
+        best = scores.argsort(dim=1, descending=True, stable=True)[:, :budget]
+        return scores.new_zeros(scores.shape).bool().scatter_(1, best, True)
+
+    def validate(self, workload: Workload, model: ModelFacts | None, others: tuple[Method, ...]) -> None:
+        self.require_at_least(1, "every")
+        self.check_knobs()
+        if self.precompute:
+            knob = f"{self.name}.precompute=true"
+            require(not self.sees_question, f"{knob} compresses a context alone: add {self.name}.sees_question=false")
+            for other in others:
+                require(Seam.CONTEXT not in other.seams, f"{knob} stores the context itself, so leave out {other.name}")
+                require(
+                    self.keeps_evenly or Seam.TRANSPORT not in other.seams,
+                    f"{self.name} keeps unequal numbers of entries, which {other.name} cannot encode: leave out {knob}",
+                )
+
+    def check_knobs(self) -> None:
+        """Raises UserError if one of the subclass's own knobs is wrong."""
+
+    def require_at_least(self, least: int, *knobs: str) -> None:
+        """Raises UserError if one of these knobs is set below `least`, or is not finite."""
+        for knob in knobs:
+            value = getattr(self, knob)
+            is_valid = value is None or least <= value < math.inf
+            require(is_valid, f"{self.name}.{knob} must be at least {least}, not {value}")
+
+    def knobs(self) -> dict[str, Any]:
+        unset = {name for name in ("every", "precompute") if not getattr(self, name)}
+        return {name: value for name, value in asdict(self).items() if value is not None and name not in unset}
+
+    def columns(self, workload: Workload) -> dict[str, Any]:
+        has_budget = workload.kv_fraction is not None or workload.kv_budget is not None
+        return super().columns(workload) | ({} if has_budget else {"kv_budget": DEFAULT_BUDGET})
+
+    def start(self, job: Any) -> "Runtime":
+        from harness.eviction.precomputed import Precomputed
+
+        keeper = self.keeper(job)
+        return Precomputed(keeper) if self.precompute else keeper
+
+    def keeper(self, job: Any) -> "ScoreKeeper":
+        """The live side. Override it only if a score is not enough."""
+        from harness.eviction.keeper import ScoreKeeper
+
+        return ScoreKeeper(self, job.point.workload)
+
+
+def share_of(length: int, fraction: float) -> Fraction:
+    """With the fraction as it was typed, not as a float: 0.29 of 100 is 29."""
+    return length * Fraction(str(fraction))

@@ -1,0 +1,110 @@
+"""Compresses each context once, before the clock starts, and answers all its questions from that copy."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from harness.core.errors import require
+from harness.engine import Batch, ContextSource, Entries, Feed, Keeper, KVBlock, LayerView, Pass, Row
+from harness.engine.checks import check_delivery, checked_payload
+from harness.engine.eviction import Evictor
+from harness.engine.kv.block import stack_layers
+from harness.eviction.keeper import ScoreKeeper
+
+_Key = tuple[int, tuple[int, ...]]  # a rotary regime, and the context's tokens
+
+
+@dataclass(frozen=True)
+class _Compressed:
+    layers: list[Entries]
+    lost: float  # entries that a head lost, on average
+    attention: dict[int, torch.Tensor]  # as in `Row.attention`
+    payload: bytes | None  # with a transport: the kept keys and values, packed
+
+
+class Precomputed(Keeper, ContextSource):
+    """It holds the contexts of one batch, so a context is compressed again if its questions are far apart."""
+
+    def __init__(self, keeper: ScoreKeeper) -> None:
+        self._keeper = keeper
+        self.observed, self.every = keeper.observed, keeper.every
+        self.tracks_attention, self.needs_rotation = keeper.tracks_attention, keeper.needs_rotation
+        self._contexts: dict[_Key, _Compressed] = {}
+
+    def reset(self) -> None:
+        self._contexts.clear()
+
+    def prepare(self, batch: Batch) -> None:
+        self._keeper.prepare(batch)
+        keys = {row: _key(batch, row) for row in batch.rows if row.request.context_length}
+        self._contexts = {key: self._contexts[key] for key in keys.values() if key in self._contexts}
+        for row, key in keys.items():
+            row.ratios["context_hit_rate"] = (float(key in self._contexts), 1)
+            if key not in self._contexts:
+                self._contexts[key] = self._compress(batch, row)
+
+    def load_context(self, batch: Batch, row: Row) -> None:
+        if not (length := row.request.context_length):
+            return
+        context = self._contexts[_key(batch, row)]
+        layers = context.layers if context.payload is None else self._receive(context, batch, row)
+        batch.store.restore(row.index, layers, length)
+        row.skip(length)
+        row.evicted_ahead, row.attention = context.lost, dict(context.attention)
+        self._keeper.lost_at_cut[row] = context.lost * len(layers)
+
+    def cut(self, row: Row) -> int:
+        return self._keeper.cut(row)
+
+    def keep(self, view: LayerView) -> torch.Tensor | None:
+        return self._keeper.keep(view)
+
+    def finish(self, batch: Batch) -> None:
+        self._keeper.finish(batch)
+
+    def _compress(self, batch: Batch, row: Row) -> _Compressed:
+        engine, tokens = batch.engine, row.request.prompt[: row.request.context_length]
+        stand_in = Row(0, row.request, 0, engine.source.tokenizer)
+        scratch = replace(batch, store=engine.new_store([0], text_lengths=[row.text_length]), rows=[stand_in])
+        evictor = Evictor(self._keeper, scratch)
+
+        def select(current: Pass, layer: int, queries: torch.Tensor) -> None:
+            evictor.select(stand_in, layer, queries, current.positions)
+            scratch.store.trim(slice(layer, layer + 1))
+
+        engine.forward(scratch.store, [Feed(0, tokens)], "aside", after_layer=select)
+        self._keeper.after_cut(scratch, stand_in)
+        layers = [scratch.store.read(0, layer) for layer in range(engine.layers)]
+        lost = self._keeper.lost_at_cut.pop(stand_in, 0.0) / len(layers)
+        return _Compressed(layers, lost, stand_in.attention, self._pack(layers, batch, row))
+
+    def _pack(self, layers: list[Entries], batch: Batch, row: Row) -> bytes | None:
+        """A block has one position for each slot, so those of the first head stand in for all."""
+        if batch.transport is None:
+            return None
+        shapes, positions = batch.engine.kv_shapes, layers[0].positions[0].long().cpu()
+        require(
+            all(
+                layer.positions.shape == (shape.heads, len(positions)) and layer.held.all()
+                for layer, shape in zip(layers, shapes, strict=True)
+            ),
+            f"{self._keeper.policy.name} must keep equally many entries in every KV head for them to be encoded",
+        )
+        keys, values = [layer.keys for layer in layers], [layer.values for layer in layers]
+        block = KVBlock(stack_layers(keys, shapes), stack_layers(values, shapes), positions)
+        tokens = [row.request.prompt[position] for position in positions.tolist()]
+        return checked_payload(batch.transport, batch.transport.pack(block, tokens))
+
+    @staticmethod
+    def _receive(context: _Compressed, batch: Batch, row: Row) -> list[Entries]:
+        assert batch.transport is not None and context.payload is not None
+        batch.transport.deliver(context.payload, batch, row)
+        check_delivery(batch.transport, batch.store.length(row.index), context.layers[0].keys.shape[1])
+        return [
+            replace(batch.store.read(row.index, layer), positions=sent.positions)
+            for layer, sent in enumerate(context.layers)
+        ]
+
+
+def _key(batch: Batch, row: Row) -> _Key:
+    return batch.engine.rotary_regime(row.text_length), tuple(row.request.prompt[: row.request.context_length])

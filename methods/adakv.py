@@ -1,0 +1,102 @@
+"""Ada-KV (Feng et al., arXiv 2407.11550)."""
+
+import math
+from dataclasses import dataclass, field, fields
+from fractions import Fraction
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from harness.core import registry
+from harness.core.errors import require, require_choice
+from harness.core.method import Method
+from harness.core.models import ModelFacts
+from harness.core.workload import Workload
+from harness.eviction import Eviction
+from harness.plan.config import build
+from harness.plan.plugins import code_digests
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from harness.engine import LayerView
+
+_KVPRESS_DEFAULTS = {"snapkv": {"window_size": 64}}  # where the scorer's own default is another
+_SHARED_KNOBS = tuple(each.name for each in fields(Eviction))
+
+
+@registry.register
+@dataclass
+class AdaKV(Eviction):
+    """The heads of a layer compete for its budget, by the score of another eviction method."""
+
+    name: ClassVar[str] = "adakv"
+    keeps_evenly: ClassVar[bool] = False
+
+    scorer: str = "snapkv"  # This eviction method, which may be a plugin's, gives the scores.
+    scorer_knobs: dict[str, Any] = field(default_factory=dict)  # These are its knobs: +adakv.scorer_knobs.sinks=8.
+    safeguard: float = 0.2  # Each head keeps at least this share of the budget.
+
+    @cached_property
+    def _scorer(self) -> Eviction:
+        scorers: dict[str, type[Eviction]] = {
+            name: method
+            for name, method in registry.methods().items()
+            if issubclass(method, Eviction) and method.score not in (Eviction.score, AdaKV.score)
+        }
+        require_choice("adakv.scorer", self.scorer, scorers)
+        for knob in _SHARED_KNOBS:
+            require(knob not in self.scorer_knobs, f"give adakv.{knob}, not adakv.scorer_knobs.{knob}")
+        shared = {knob: getattr(self, knob) for knob in _SHARED_KNOBS}
+        knobs = _KVPRESS_DEFAULTS.get(self.scorer, {}) | self.scorer_knobs | shared
+        return build(scorers[self.scorer], knobs, "adakv.scorer_knobs.")
+
+    def validate(self, workload: Workload, model: ModelFacts | None, others: tuple[Method, ...]) -> None:
+        super().validate(workload, model, others)
+        require(0 <= self.safeguard <= 1, f"adakv.safeguard must be from 0 to 1, not {self.safeguard}")
+        self._scorer.validate(workload, model, ())
+
+    def knobs(self) -> dict[str, Any]:
+        return {knob: value for knob, value in super().knobs().items() if value != {}}
+
+    def columns(self, workload: Workload) -> dict[str, Any]:
+        columns = super().columns(workload)
+        # The scorer may have been given a budget of its own.
+        if self._scorer.allowance(workload, 0, 1) != super().allowance(workload, 0, 1):
+            del columns["kv_budget"]
+        return columns
+
+    def identity(self) -> dict[str, Any]:
+        scorer = self._scorer
+        return {"safeguard": self.safeguard, self.scorer: scorer.identity(), "code": code_digests([type(scorer)])}
+
+    def choose(self, scores: "Tensor", budget: int) -> "Tensor":
+        guaranteed = max(int(budget * self.safeguard), 1) if self.safeguard else 0
+        safe = super().choose(scores, guaranteed) & (scores > -math.inf)
+        pooled = scores.masked_fill(safe, math.inf).view(1, -1)
+        return super().choose(pooled, len(scores) * budget).view_as(scores)
+
+    # All the rest is the scorer's.
+
+    def score(self, view: "LayerView") -> "Tensor":
+        return self._scorer.score(view)
+
+    @property
+    def observed(self) -> int:
+        return self._scorer.observed
+
+    @property
+    def tracks_attention(self) -> bool:
+        return self._scorer.tracks_attention
+
+    @property
+    def needs_rotation(self) -> bool:
+        return self._scorer.needs_rotation
+
+    def always_kept(self, layer: int, budget: int) -> tuple[int, int]:
+        return self._scorer.always_kept(layer, budget)
+
+    def allowance(self, workload: Workload, layer: int, length: int) -> Fraction:
+        return self._scorer.allowance(workload, layer, length)
+
+    def layer_budget(self, allowance: Fraction, length: int, layer: int, layers: int) -> int:
+        return self._scorer.layer_budget(allowance, length, layer, layers)

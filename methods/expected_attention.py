@@ -1,0 +1,66 @@
+"""Expected Attention (Devoto et al., arXiv 2510.00636)."""
+
+import math
+import sys
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from harness.core.errors import require
+from harness.core.registry import register
+from harness.eviction import Eviction
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from harness.engine import LayerView
+
+
+@register
+@dataclass
+class ExpectedAttention(Eviction):
+    """Keeps the KV entries to which future queries would attend most, were they distributed like the past ones."""
+
+    name: ClassVar[str] = "expected_attention"
+
+    future_positions: int = 512  # The future queries are taken to stand at this many next positions.
+    sinks: int = 4  # This many of the first entries always stay, and their outlying queries are left out.
+    use_covariance: bool = True  # If false, only the queries' mean is used.
+    use_value_norm: bool = True  # If true, the attention is multiplied by the length of the entry's value.
+    epsilon: float = 0.0  # This is added to the attention before that product.
+
+    def check_knobs(self) -> None:
+        self.require_at_least(1, "future_positions")
+        self.require_at_least(0, "sinks", "epsilon")
+        require(self.use_value_norm or not self.epsilon, "expected_attention.epsilon needs use_value_norm=true")
+
+    @property
+    def observed(self) -> int:
+        return sys.maxsize
+
+    @property
+    def needs_rotation(self) -> bool:
+        return True
+
+    def score(self, view: "LayerView") -> "Tensor":
+        queries = self._future_queries(view).unflatten(0, (len(view.keys), -1))
+        keys, mean = view.keys.float()[:, None], queries.mean(dim=2, keepdim=True)
+        logits = (keys @ mean.mT)[..., 0]
+        if self.use_covariance:
+            covariance = (queries - mean).mT @ (queries - mean) / queries.shape[2]
+            logits += (keys @ covariance * keys).sum(dim=-1) / 2
+        is_sink_or_padding = view.held.cumsum(dim=1) <= min(self.sinks, int(view.held.sum(dim=1).min()) - 1)
+        attention = logits.masked_fill_(is_sink_or_padding[:, None], -math.inf).softmax(dim=-1).mean(dim=1)
+        return (attention + self.epsilon) * view.values.float().norm(dim=-1) if self.use_value_norm else attention
+
+    def _future_queries(self, view: "LayerView") -> "Tensor":
+        """The past queries, scaled, each with its own rotation replaced by the mean rotation of the next positions."""
+        import torch
+
+        assert view.rotation is not None
+        skipped = 0 if view.row.output else min(self.sinks, len(view.query_positions) - 1)
+        unturned = view.rotation.turn(view.queries[:, skipped:], -view.query_positions[skipped:])
+        future = view.query_positions[-1] + 1 + torch.arange(self.future_positions, device=unturned.device)
+        return view.rotation.mean_turn(unturned, future) * view.scale
+
+    def always_kept(self, layer: int, budget: int) -> tuple[int, int]:
+        return self.sinks, 0

@@ -1,0 +1,37 @@
+"""KIVI (Liu et al., arXiv 2402.02750)."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from harness.core.errors import require
+from harness.core.method import Method, Seam
+from harness.core.models import ModelFacts
+from harness.core.registry import register
+from harness.core.workload import Workload
+
+if TYPE_CHECKING:
+    from harness.engine import Runtime
+    from harness.runner.job import Job
+
+
+@register
+@dataclass
+class Kivi(Method):
+    """Holds the live KV cache in 2, 4 or 8 bits: keys grouped by channel, and values by token."""
+
+    name: ClassVar[str] = "kivi"
+    seams: ClassVar[frozenset[Seam]] = frozenset({Seam.FORMAT})
+    self_check: ClassVar[Mapping[str, Any]] = {"residual": 4096}
+
+    bits: int = 2  # Each key and value is rounded to this many bits: 2, 4 or 8.
+    residual: int = 32  # At least this many of each head's newest entries stay exact.
+
+    def validate(self, workload: Workload, model: ModelFacts | None, others: tuple[Method, ...]) -> None:
+        require(self.bits in (2, 4, 8), f"kivi.bits must be 2, 4 or 8, not {self.bits}")
+        require(0 <= self.residual < 2**30, f"kivi.residual must be from 0 to 2^30 - 1, not {self.residual}")
+
+    def start(self, job: "Job") -> "Runtime":
+        from methods.kivi.runtime import PackedCache
+
+        return PackedCache(self.bits, self.residual)

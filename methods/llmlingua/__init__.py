@@ -1,0 +1,50 @@
+"""LLMLingua-2 (Pan et al., arXiv 2403.12968)."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from harness.core.errors import require
+from harness.core.method import Method, Seam
+from harness.core.models import ModelConfig, ModelFacts, resolve_model
+from harness.core.registry import register
+from harness.core.workload import Workload
+
+if TYPE_CHECKING:
+    from harness.engine import Runtime
+    from harness.runner.job import Job
+
+
+@register
+@dataclass
+class LLMLingua(Method):
+    """A small trained encoder drops the context's least informative words before the model reads it."""
+
+    name: ClassVar[str] = "llmlingua"
+    seams: ClassVar[frozenset[Seam]] = frozenset({Seam.CONTEXT})
+    self_check: ClassVar[Mapping[str, Any]] = {"rate": 1.0}
+
+    rate: float = 0.5  # About this share of the context's tokens stays.
+    # This hub id or folder holds the token classifier, whose second label means "keep".
+    model: str = "microsoft/llmlingua-2-bert-base-multilingual-cased-meetingbank"
+    force_tokens: list[str] = field(default_factory=list)  # These words always stay. "\n" keeps the line breaks.
+
+    def validate(self, workload: Workload, model: ModelFacts | None, others: tuple[Method, ...]) -> None:
+        require(0 < self.rate <= 1, f"llmlingua.rate must be above 0 and at most 1, not {self.rate}")
+        if self.rate < 1:
+            kinds = resolve_model(ModelConfig(self.model)).config.get("architectures") or []
+            require(
+                any(kind.endswith("ForTokenClassification") for kind in kinds),
+                f"llmlingua.model must be a token classifier such as LLMLingua-2's, and {self.model} is not",
+            )
+
+    def identity(self) -> dict[str, Any]:
+        return self.knobs() | {"model": resolve_model(ModelConfig(self.model)).revision if self.rate < 1 else None}
+
+    def start(self, job: "Job") -> "Runtime":
+        from methods.llmlingua.compressor import Compressor
+        from methods.llmlingua.runtime import ShortenedContext
+
+        if self.rate == 1:
+            return ShortenedContext(None, job)
+        return ShortenedContext(Compressor(self.model, self.rate, self.force_tokens, job.engine), job)
