@@ -96,9 +96,9 @@ class DriftGuard:
             meter = ContentionMeter()
             self._latest_ms = probe_ms(self._device)
             alone = meter.share() <= _MOST_CONTENTION_IN_A_PROBE
-            if alone:
-                self._probes_ms[self._device].append(self._latest_ms)
             self._quiet = alone and self._latest_ms <= self._usual_ms() * _MOST_PROBE_SLOWDOWN
+            if self._quiet or (alone and self._gave_up):  # a slow spell that outlasts our patience becomes the norm
+                self._probes_ms[self._device].append(self._latest_ms)
             self._probed_at = time.monotonic()
 
     def _usual_ms(self) -> float:

@@ -70,7 +70,8 @@ def decode(kind: type[Record], content: bytes, where: str) -> dict[str, Any]:
             f"{where} has format {values['format']}, and this harness reads up to {FORMAT}: upgrade harness"
         )
     values.pop(_CHECKSUM, None)
-    if not seal and (problem := _problem(kind, values)):
+    trusted = seal and kind is SampleRecord and "sample_id" in values  # checked when written, and there are many
+    if not trusted and (problem := _problem(kind, values)):
         raise Damaged(f"{where} is damaged: {problem}")
     return values
 

@@ -64,6 +64,7 @@ class Scripted(harness.Method):
     stateful: bool = False
     pause: float = 0.0
     padding: int = 0
+    noise: float = 0.0  # above 0, it is twice as fast as a made-up baseline beside it, give or take this much
 
     @property
     def carries_state(self):
@@ -81,7 +82,7 @@ class Scripted(harness.Method):
                 FAULTS[fault]()
             time.sleep(self.pause)
             tokens = [stream.randrange(100) for _ in range(3)]
-            yield SampleRecord(
+            record = SampleRecord(
                 job.samples[at].id,
                 repeat,
                 output_ids=tokens,
@@ -91,3 +92,7 @@ class Scripted(harness.Method):
                 ttft_ms=1 + time.time() % 1000,  # shows whether a record was kept or made again
                 active=True,
             )
+            if self.noise:
+                record.ttft_ms, record.tpot_ms = stream.lognormvariate(0, self.noise), 0.0
+                record.paired = {"ttft_ms": 2.0, "tpot_ms": 0.0, "new_tokens": 3}
+            yield record
