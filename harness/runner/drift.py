@@ -29,8 +29,12 @@ Result = TypeVar("Result")
 class Attempt(Generic[Result]):
     result: Result
     contention: float  # the share of its time in which other processes held it up
-    probe_ms: float  # the mean of the probes before and after it
+    probes_ms: tuple[float, float]  # before and after it
     seconds: float
+
+    @property
+    def probe_ms(self) -> float:
+        return sum(self.probes_ms) / 2
 
 
 class DriftGuard:
@@ -46,7 +50,9 @@ class DriftGuard:
         self._gave_up = False
         self._device = "cpu"
         self._probes_ms: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_REMEMBERED_PROBES))
-        self._probed_at, self._latest_ms, self._quiet = -math.inf, math.nan, True
+        self._probed_at, self._latest_ms = -math.inf, math.nan
+        self._alone = True  # whether the latest probe had the CPUs to itself
+        self._quiet = True  # and whether it also ran at the usual speed
 
     def watch(self, device: str) -> None:
         """Called as a point starts, with the device that it computes on."""
@@ -73,12 +79,12 @@ class DriftGuard:
         contention, seconds = meter.share(), time.monotonic() - began
         self._probe(fresh=contention > _MOST_CONTENTION and not self._gave_up)
         # Work that started just after the batch slows the next probe, but did the batch no harm.
-        after_ms = self._latest_ms if self._quiet or contention > _MOST_CONTENTION else before_ms
-        return Attempt(result, contention, (before_ms + after_ms) / 2, seconds)
+        after_ms = self._latest_ms if self._alone or contention > _MOST_CONTENTION else before_ms
+        return Attempt(result, contention, (before_ms, after_ms), seconds)
 
     def _disturbance(self, attempt: Attempt[Result]) -> float:
         """Above 1, the attempt is spoiled."""
-        slowdown = attempt.probe_ms / self._usual_ms()
+        slowdown = max(attempt.probes_ms) / self._usual_ms()
         return max(attempt.contention / _MOST_CONTENTION, (slowdown - 1) / (_MOST_PROBE_SLOWDOWN - 1))
 
     def _await_quiet(self) -> bool:
@@ -95,9 +101,9 @@ class DriftGuard:
         if fresh or time.monotonic() - self._probed_at > _PROBE_EVERY_S:
             meter = ContentionMeter()
             self._latest_ms = probe_ms(self._device)
-            alone = meter.share() <= _MOST_CONTENTION_IN_A_PROBE
-            self._quiet = alone and self._latest_ms <= self._usual_ms() * _MOST_PROBE_SLOWDOWN
-            if self._quiet or (alone and self._gave_up):  # a slow spell that outlasts our patience becomes the norm
+            self._alone = meter.share() <= _MOST_CONTENTION_IN_A_PROBE
+            self._quiet = self._alone and self._latest_ms <= self._usual_ms() * _MOST_PROBE_SLOWDOWN
+            if self._quiet or (self._alone and self._gave_up):  # a lasting slow spell becomes the norm
                 self._probes_ms[self._device].append(self._latest_ms)
             self._probed_at = time.monotonic()
 

@@ -66,7 +66,7 @@ def test_a_monstrous_override_is_refused(desk, override, message):
         ("method=cachegen cachegen.bins=8,16 cachegen.codec=uniform,paper", []),
         ("method=snapkv snapkv.policy=recent snapkv.kernel_size=3,7", ["snapkv.kernel_size"]),
         ("method=snapkv snapkv.policy=recent,vote snapkv.kernel_size=3,7", []),
-        ("method=none dataset=longbench dataset.task=qasper dataset.matcher=difflib", ["dataset.matcher"]),
+        ("method=none dataset=longbench dataset.task=qasper dataset.matcher=levenshtein", ["dataset.matcher"]),
         ("method=none dataset=needle dataset.depth=null", []),
         ("method=prompt_cache top_p=0.9 kv_fraction=0.5", ["top_p", "kv_fraction"]),
         ("method=snapkv top_p=0.9 temperature=0,1 kv_fraction=0.5 interleave=false timeout=9", []),
