@@ -1,6 +1,7 @@
 """The command's flags and displays."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -89,3 +90,11 @@ assert not {"torch", "transformers"} & set(sys.modules)
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}
     result = subprocess.run([sys.executable, "-c", program, *arguments], cwd=tmp_path, env=offline, capture_output=True)
     assert result.returncode == 0, result.stderr.decode()
+
+
+def test_one_adapter_imports_hydra_and_one_file_its_private_modules():
+    package = shipped("conf").parent / "harness"
+    sources = {path.relative_to(package): path.read_text() for path in package.rglob("*.py")}
+    users = {path for path, text in sources.items() if re.search(r"^\s*(from|import) hydra\b", text, re.MULTILINE)}
+    assert {str(path.parent) for path in users} == {"commands/hydra"}
+    assert [path.name for path in users if "hydra._internal" in sources[path]] == ["internals.py"]
