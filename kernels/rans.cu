@@ -11,6 +11,8 @@ extern "C" __global__ void rans_encode(const rans::Job job) {
   if (thread_index() < rans::streams(job)) rans::encode_stream(job, thread_index());
 }
 
-extern "C" __global__ void rans_decode(const rans::Job job) {
+// Each row of the grid has a job. A stream is slow, so only many jobs at once can fill a GPU.
+extern "C" __global__ void rans_decode(const rans::Job* jobs) {
+  const rans::Job job = jobs[blockIdx.y];
   if (thread_index() < rans::streams(job)) rans::decode_streams<rans::OneLane, 1>(job, thread_index());
 }

@@ -17,7 +17,7 @@ constexpr int kPadding = 4;             // after the last stream, as the decoder
 
 // Symbols form [planes, tokens, channels]. Each plane is cut into segments of tokens, and each segment is dealt to
 // `width` streams: stream w takes channels w, w + width, ... of one token after another.
-// methods/cachegen/launch.py mirrors this struct.
+// methods/cachegen/entropy/launch.py mirrors this struct.
 struct Job {
   Index planes, tokens, channels, segment, width;
   Index tables, alphabet;

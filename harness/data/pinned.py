@@ -8,7 +8,7 @@ from harness.core.digest import digest, file_digest
 from harness.core.errors import require
 from harness.core.hub import DatasetUnreachable
 from harness.core.memo import write_whole
-from harness.core.paths import user_cache
+from harness.core.paths import user_cache, writing_to_cache
 
 _TIMEOUT_S = 60
 
@@ -27,7 +27,8 @@ class PinnedFile:
             content = self._download()
             found = hashlib.sha256(content).hexdigest()
             require(self.sha256 in (None, found), f"{self.url} has the checksum {found}, not {self.sha256}")
-            write_whole(path, content)
+            with writing_to_cache(path.parent):
+                write_whole(path, content)
         return path
 
     def _download(self) -> bytes:

@@ -63,6 +63,7 @@ class Attention:
     """Chosen when a model loads, and never by which method runs. This class is the reference, in plain torch."""
 
     name = "torch"
+    move_forward = staticmethod(contents.move_forward)  # how a store keeps the accepted path of a tree
 
     def prepare(self, packing: Packing | None) -> None:
         """Does any one-off work for stores that are packed like this, before a clock starts."""

@@ -96,7 +96,7 @@ class Engine:
         self, planned: Sequence[int], packing: Packing | None = None, text_lengths: Sequence[int] | None = None
     ) -> KVStore:
         """A store with a row for each planned length. Give `text_lengths` if the rows hold parts of longer texts."""
-        return KVStore(self.kv_shapes, planned, self.dtype, packing, text_lengths)
+        return KVStore(self.kv_shapes, planned, self.dtype, packing, text_lengths, self.attention.move_forward)
 
     def prepare(self, packing: Packing | None = None, keeps_queries: bool = False) -> None:
         """Compiles and records what such passes need with the attached runtimes, so that no timed pass has to."""

@@ -31,6 +31,8 @@ class Fence:
 class CopyLane:
     """Copies beside computation. This class copies in the calling thread."""
 
+    queues = False  # whether `copy` returns at once, and the device then makes the copies in their order
+
     def copy(self, target: torch.Tensor, source: torch.Tensor, after: Fence | None = None) -> Fence:
         """Starts once `after` has passed. Both tensors must stay alive until the returned fence has."""
         target.copy_(source)

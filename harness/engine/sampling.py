@@ -66,7 +66,7 @@ def _sampled(target: torch.Tensor, drafts: Sequence[Draft], randoms: Sequence[Ra
         levels = [0, *(depth + 1 for depth in draft.depths)]
         ahead = _peek(random, max(levels) + 2)
         draws += [(ahead[level], ahead[level + 1]) for level in levels]
-    first, second = torch.tensor(draws, dtype=torch.float64, device=target.device).T
+    first, second = torch.tensor(draws, dtype=torch.float64).to(target.device, non_blocking=True).T
     choices, start = _draw(target, first), 0
     for draft in drafts:
         if draft.probabilities is not None and draft.tokens:
@@ -78,7 +78,8 @@ def _sampled(target: torch.Tensor, drafts: Sequence[Draft], randoms: Sequence[Ra
 
 def _accept_or_redraw(draft: Draft, wanted: torch.Tensor, tests: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
     assert draft.probabilities is not None
-    offered, tokens = draft.probabilities.to(wanted), torch.tensor(draft.tokens, device=wanted.device)[:, None]
+    offered = draft.probabilities.to(wanted)
+    tokens = torch.tensor(draft.tokens).to(wanted.device, non_blocking=True)[:, None]
     accepted = tests * offered.gather(1, tokens)[:, 0] < wanted.gather(1, tokens)[:, 0]
     shortfall = (wanted - offered).clamp_(min=0)
     # Rounding alone can reject a draft from an equal distribution, and then nothing falls short.

@@ -197,9 +197,8 @@ class Scheduler:
             self._store.trim()
 
     def _choose(self, ready: list[Ready], joined: torch.Tensor | None) -> list[Verdict]:
-        for each in ready:
-            _hold_back_end_tokens(each)
         logits = torch.cat([each.logits for each in ready]) if joined is None else joined
+        _hold_back_end_tokens(ready, logits)
         chosen = self._batch.sampling.choose(
             logits, [each.draft for each in ready], [each.row.random for each in ready]
         )
@@ -231,7 +230,7 @@ class Scheduler:
         self._store.keep_path(row.index, verdict.drafted + 1, kept)
         packed = [span.start + token for token in kept]
         if self._keeps_states and packed:
-            row.final_states.append(current.hidden[packed])
+            row.final_states.append(torch.stack([current.hidden[token] for token in packed]))
         if row.finish_reason:
             return
         if self._evictor is not None and self._every:
@@ -259,8 +258,15 @@ def _decoding_feed(row: Row, draft: Draft) -> Feed:
     return Feed(row.index, [row.output[-1], *draft.tokens], parents=parents, decodes=True)
 
 
-def _hold_back_end_tokens(ready: Ready) -> None:
-    request = ready.row.request
-    if (too_early := request.min_new_tokens - len(ready.row.output)) > 0 and request.end_ids:
-        lines = [0, *(node + 1 for node, depth in enumerate(ready.draft.depths) if depth + 1 < too_early)]
-        ready.logits[[[line] for line in lines], [sorted(request.end_ids)]] = -torch.inf
+def _hold_back_end_tokens(ready: list[Ready], logits: torch.Tensor) -> None:
+    """`logits` has the lines of all these rows."""
+    places, first = [], 0
+    for each in ready:
+        request = each.row.request
+        if (too_early := request.min_new_tokens - len(each.row.output)) > 0:
+            lines = [0, *(node + 1 for node, depth in enumerate(each.draft.depths) if depth + 1 < too_early)]
+            places += [(first + line, token) for line in lines for token in request.end_ids]
+        first += len(each.draft.tokens) + 1
+    if places:
+        index = torch.tensor(places).to(logits.device, non_blocking=True)
+        logits.index_put_(index.unbind(1), logits.new_full((), -torch.inf))

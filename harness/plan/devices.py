@@ -17,7 +17,7 @@ _GPU_REQUESTS = ("gpus_per_node", "gpus_per_task")
 _NO_DEVICE, _STUB_LIBRARY = 100, 34  # what the driver answers where there is no GPU
 _CAPABILITY_MAJOR = 75  # an attribute of a device
 _FIRST_WITH_BFLOAT16 = 8
-_OTHER_TORCH = "install a build of torch that suits it (docs/gpu.md says how)"
+_OTHER_TORCH = "install a torch that suits it (docs/gpu.md says how)"
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,9 @@ def gpu_obstacle() -> str | None:
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
         return "none is visible" + ("" if hidden is None else f" with CUDA_VISIBLE_DEVICES={hidden!r}")
     if (driver_version() or 0) // 1000 < int(built_for.split(".")[0]):
-        return f"the driver is too old for this build of torch, which is for CUDA {built_for}: update it, or {_OTHER_TORCH}"
+        return (
+            f"the driver is too old for this torch, which is built for CUDA {built_for}: update it, or {_OTHER_TORCH}"
+        )
     return None
 
 

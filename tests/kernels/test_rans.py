@@ -11,7 +11,7 @@ import torch
 
 from harness.core.native import compiler, load_library
 from harness.core.paths import shipped
-from methods.cachegen.entropy import launch
+from methods.cachegen.entropy import launch, rans
 from tests.methods.cachegen.blocks import decoded_symbols, random_symbols
 from tests.support.running import needs_x86
 
@@ -19,13 +19,18 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux bui
 
 CUDA_ON_HOST = """
 #define __global__
-static struct { unsigned x; } blockIdx, blockDim, threadIdx;
+static struct { unsigned x, y; } blockIdx, blockDim, threadIdx;
 %s
-extern "C" void run_grid(void (*kernel)(rans::Job), unsigned blocks, unsigned threads, const rans::Job* job) {
+template <typename Argument>
+void run_grid(void (*kernel)(Argument), unsigned blocks, unsigned rows, unsigned threads, const void* argument) {
   blockDim.x = threads;
-  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x)
-    for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) kernel(*job);
+  for (blockIdx.y = 0; blockIdx.y < rows; ++blockIdx.y)
+    for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x)
+      for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) kernel(*(const Argument*)argument);
 }
+#define ENTRY(name) \\
+  extern "C" void grid_##name(unsigned x, unsigned y, unsigned n, const void* at) { run_grid(name, x, y, n, at); }
+ENTRY(rans_guide) ENTRY(rans_encode) ENTRY(rans_decode)
 """
 
 
@@ -68,18 +73,29 @@ def test_the_cuda_entry_points_write_the_hosts_bytes(tmp_path, monkeypatch):
     subprocess.run(command, input=source, check=True)
     library = ctypes.CDLL(str(tmp_path / "grid.so"))
 
+    launched = []
+
     def kernel(name):
-        return lambda grid, block, arguments: library.run_grid(library[name], *grid, *block, arguments[0].tobytes())
+        launched.append(name)
+        return lambda grid, block, arguments: library[f"grid_{name}"](*grid, *block, arguments[0].tobytes())
 
     contexts = SimpleNamespace(Device=nullcontext, ExternalStream=lambda *_: nullcontext())
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=contexts))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=0))
     monkeypatch.setattr(launch, "_gpu_kernel", kernel)
-    monkeypatch.setattr(launch, "_launch_on_host", launch._launch_on_gpu)
+    for module in (launch, rans):
+        monkeypatch.setattr(module, "is_gpu", lambda _: True)
     for case, (data, lengths) in zip(cases, expected, strict=True):
         layout, symbols = random_symbols(*case)
         assert all(map(torch.equal, layout.encode(symbols), (data, lengths)))
         assert decoded_symbols(layout, data, lengths).equal(symbols)
+
+    groups = [random_symbols((1, 9, channels), 9, width) for channels, width in [(64, 32), (160, 96), (3, 1)]]
+    coded = [(layout, *layout.encode(symbols)) for layout, symbols in groups]
+    decoded = rans.decode_all(coded, torch.zeros(1), torch.ones(1, 9))
+    launched.clear()
+    assert all(values.long().equal(symbols) for values, (_, symbols) in zip(decoded, groups, strict=True))
+    assert launched.count("rans_decode") == 1
 
 
 @needs_x86

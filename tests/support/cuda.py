@@ -44,7 +44,7 @@ class InterpretedGpu(CudaDevice):
     now, fence, copy_lane, host_tensor = Device.now, Device.fence, Device.copy_lane, Device.host_tensor
     release, peak_memory = Device.trim_heap, CpuDevice.peak_memory
 
-    def __init__(self):
+    def __init__(self, *_):
         Device.__init__(self, "cuda")
         self.processors, self.has_flash, self.has_bfloat16, self._grouped = 2, True, True, {}
         _flash_on_the_cpu()
@@ -63,13 +63,17 @@ class InterpretedGpu(CudaDevice):
 class Watcher(TorchDispatchMode):
     """Sees every operation of torch, and in `launch` every Triton kernel."""
 
+    def __init__(self):
+        super().__init__()
+        self._patches = []
+
     def __enter__(self):
-        self._launches = patch.object(KernelInterface, "__getitem__", lambda *start: partial(self.launch, *start))
-        self._launches.start()
+        self._patches.append(patch.object(KernelInterface, "__getitem__", lambda *start: partial(self.launch, *start)))
+        self._patches[-1].start()
         return super().__enter__()
 
     def __exit__(self, *error):
-        self._launches.stop()
+        self._patches.pop().stop()
         return super().__exit__(*error)
 
 

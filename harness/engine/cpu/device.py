@@ -16,8 +16,8 @@ from harness.engine.cpu import experts, huge_pages
 from harness.engine.cpu.attention import NativeAttention
 from harness.engine.cpu.blocks import fuse_blocks
 from harness.engine.cpu.linear import plain_linear, prepack_linears
-from harness.engine.cpu.norms import NativeNorm
 from harness.engine.cpu.memory import private_bytes
+from harness.engine.cpu.norms import NativeNorm
 from harness.engine.device import Device, Peak
 from harness.engine.kv.block import KVShape
 from harness.engine.model.experts import ExpertLayer, expert_layers

@@ -12,7 +12,7 @@ import torch
 
 from harness.engine.attention import AttendLayer, Attention, AttentionRule
 from harness.engine.cuda import attention_kernels as kernels
-from harness.engine.cuda import flash
+from harness.engine.cuda import flash, moves
 from harness.engine.cuda.launch import launch, padded
 from harness.engine.cuda.pass_table import MOST_SPLITS, PassTable, Tiling
 from harness.engine.cuda.self_check import check_attention
@@ -32,6 +32,8 @@ _STEP_BYTES = 16 << 10
 
 
 class PagedAttention(Attention):
+    move_forward = staticmethod(moves.move_forward)
+
     def __init__(
         self,
         shapes: Sequence[KVShape],

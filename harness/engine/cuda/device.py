@@ -12,7 +12,7 @@ import torch
 
 from harness.core.errors import UserError, require
 from harness.engine.attention import Attention
-from harness.engine.cuda.self_check import cause_of, check_attention
+from harness.engine.cuda.self_check import cause_of, check_attention, check_moves
 from harness.engine.device import CopyLane, Device, Fence, Peak
 from harness.engine.graphs import Graphs, Network
 from harness.engine.kv.block import KVShape
@@ -34,6 +34,8 @@ class StreamFence(Fence):
 
 class StreamLane(CopyLane):
     """Copies on a stream of its own."""
+
+    queues = True
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)
@@ -103,6 +105,7 @@ class CudaDevice(Device, kind="cuda"):
 
                 attention = PagedAttention(shapes, dtype, layers, self.processors, has_flash)
                 check_attention(attention, shapes, dtype, layers)
+                check_moves(attention, shapes, dtype)
                 return attention
             except Exception as error:  # Triton's compiler and torch raise many kinds
                 loss = "without flash" if has_flash else "much more slowly"

@@ -8,6 +8,7 @@ from harness.engine.attention import Attention
 from harness.engine.kv.block import KVShape
 from harness.engine.kv.layout import Feed
 from harness.engine.kv.packing import Packing
+from harness.engine.kv.pages import PAGE
 from harness.engine.kv.store import KVStore
 from harness.engine.passes import AttentionLayer
 
@@ -47,6 +48,22 @@ def check_attention(
         runs = (_outputs(each, shapes, dtype, layer, packing) for each in (attention, Attention()))
         if any(differs(ours, expected, _MOST_ERROR) for ours, expected in zip(*runs, strict=True)):
             raise RuntimeError(f"its output in layer {layer.store_layer} differs from the reference's")
+
+
+@torch.inference_mode()
+def check_moves(attention: Attention, shapes: Sequence[KVShape], dtype: torch.dtype) -> None:
+    """Raises RuntimeError if it keeps a tree's accepted path wrongly."""
+    held = []
+    for each in (attention, Attention()):
+        store = KVStore(shapes, [0], dtype, move_forward=each.move_forward)
+        store.make_room(store.describe([Feed(0, [0] * (PAGE + 3))]))
+        buffers = [buffer for pool in store.tables.exact for buffer in pool.buffers]
+        for buffer in buffers:
+            buffer.copy_(torch.arange(buffer.numel(), device=buffer.device).view_as(buffer) % 251)
+        store.keep_path(0, 6, [0, 2, 3, 5])
+        held.append(buffers)
+    if not all(map(torch.equal, *held)):
+        raise RuntimeError("it moves entries otherwise than the reference")
 
 
 def _kind(layer: AttentionLayer) -> tuple[object, ...]:

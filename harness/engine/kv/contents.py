@@ -23,7 +23,7 @@ def read(tables: PageTables, layer: int, seat: int, start: int = 0, stop: int | 
     counts = pages_for(lengths)
     slots = np.maximum(((counts.cumsum() - counts) * PAGE)[:, None] + places, 0)
     keys, values, positions = _entries_at(_expanded_pages(tables, layer, seat), slots)
-    padding = torch.from_numpy(places < 0).to(keys.device)
+    padding = _beside(keys, places < 0)
     keys, values = (part.masked_fill_(padding[..., None], 0) for part in (keys, values))
     return Entries(keys, values, positions.masked_fill_(padding, -1))
 
@@ -40,25 +40,25 @@ def write_last(tables: PageTables, layer: int, seat: int, entries: Entries) -> N
 
 def replace(tables: PageTables, layer: int, seat: int, entries: Entries, kept: torch.Tensor) -> None:
     """Leaves the seat only the entries that `kept`, [heads, entries], marks. With more heads, each gets a copy."""
-    heads, device = len(kept), entries.keys.device
-    chosen = kept.cpu().numpy()
-    head, entry = np.nonzero(chosen)
+    heads, counts = len(kept), kept.sum(dim=1).cpu().numpy()
+    kept_head, entry = kept.nonzero().unbind(1)  # on the device: a GPU stands idle during what the host does here
+    sources = kept_head // (heads // len(entries.keys)) * kept.shape[1] + entry
     tables.empty(layer, seat, heads)
     lengths = np.zeros((1, 1, tables.lengths.shape[2]), np.int32)
-    lengths[0, 0, :heads] = chosen.sum(axis=1)
+    lengths[0, 0, :heads] = counts
     tables.resize(slice(layer, layer + 1), [seat], lengths)
-    place = (chosen.cumsum(axis=1) - 1)[head, entry]
+    head = np.repeat(np.arange(heads), counts)
+    place = np.arange(len(head)) - np.repeat(counts.cumsum() - counts, counts)
     slots = tables.pages[layer, seat, head, place // PAGE].astype(np.int64) * PAGE + place % PAGE
-    sources = torch.from_numpy(head // (heads // len(entries.keys)) * chosen.shape[1] + entry).to(device)
     parts = (entries.keys, entries.values, entries.positions)
     _write_at(tables.exact[layer], slots, [part.flatten(0, 1).index_select(0, sources) for part in parts])
 
 
-def move_forward(tables: PageTables, layer: int, seat: int, count: int, chosen: Sequence[int]) -> None:
-    """Among each head's last `count` entries, moves the chosen ones to the front."""
-    slots = tables.slots(layer, seat, _lengths(tables, layer, seat) - count, count)
-    pool = tables.exact[layer]
-    _write_at(pool, slots[:, : len(chosen)].ravel(), _entries_at(pool.buffers, slots[:, chosen].ravel()))
+def move_forward(tables: PageTables, seat: int, count: int, chosen: Sequence[int]) -> None:
+    """Among each head's last `count` entries, in every layer, moves the chosen ones to the front."""
+    for layer, pool in enumerate(tables.exact):
+        slots = tables.slots(layer, seat, _lengths(tables, layer, seat) - count, count)
+        _write_at(pool, slots[:, : len(chosen)].ravel(), _entries_at(pool.buffers, slots[:, chosen].ravel()))
 
 
 def seal(tables: PageTables, layer: int, seat: int, sealed: np.ndarray) -> None:
@@ -90,6 +90,11 @@ def own_last_pages(tables: PageTables, layer: int, seat: int) -> None:
             _write_pages(tables.exact[layer], tables.pages[places], page)
 
 
+def _beside(tensor: torch.Tensor, array: np.ndarray) -> torch.Tensor:
+    """The array on the tensor's device. A plain copy would first wait for all the work that a GPU has queued."""
+    return torch.from_numpy(array).to(tensor.device, non_blocking=True)
+
+
 def _lengths(tables: PageTables, layer: int, seat: int) -> np.ndarray:
     return tables.lengths[layer, seat, : tables.heads[layer, seat]]
 
@@ -109,29 +114,29 @@ def _expand(tables: PageTables, layer: int, places: Places) -> list[torch.Tensor
         return exact
     assert tables.packing
     unpacked = tables.packing.unpack(_pages_at(tables.packed[layer], pages[is_packed]), tables.dtype)
-    order = torch.from_numpy(is_packed.argsort(kind="stable").argsort()).to(exact[0].device)
+    order = _beside(exact[0], is_packed.argsort(kind="stable").argsort())
     return [torch.cat(parts)[order] for parts in zip(exact, unpacked, strict=True)]
 
 
 def _pages_at(pool: PagePool, pages: np.ndarray) -> list[torch.Tensor]:
-    index = torch.from_numpy(pages).to(pool.buffers[0].device)
+    index = _beside(pool.buffers[0], pages)
     return [buffer.index_select(0, index) for buffer in pool.buffers]
 
 
 @torch.inference_mode()
 def _write_pages(pool: PagePool, pages: np.ndarray, parts: Sequence[torch.Tensor]) -> None:
-    index = torch.from_numpy(pages).to(pool.buffers[0].device, torch.long)
+    index = _beside(pool.buffers[0], pages.astype(np.int64))
     for buffer, part in zip(pool.buffers, parts, strict=True):
         buffer.index_copy_(0, index, part)
 
 
 def _entries_at(buffers: Sequence[torch.Tensor], slots: np.ndarray) -> list[torch.Tensor]:
-    index = torch.from_numpy(slots.ravel()).to(buffers[0].device)
+    index = _beside(buffers[0], slots.ravel())
     return [buffer.flatten(0, 1).index_select(0, index).unflatten(0, slots.shape) for buffer in buffers]
 
 
 @torch.inference_mode()
 def _write_at(pool: PagePool, slots: np.ndarray, parts: Sequence[torch.Tensor]) -> None:
-    index = torch.from_numpy(slots).to(pool.buffers[0].device)
+    index = _beside(pool.buffers[0], slots)
     for buffer, part in zip(pool.buffers, parts, strict=True):
         buffer.flatten(0, 1).index_copy_(0, index, part.to(buffer))

@@ -1,6 +1,6 @@
 """The KV of a batch's rows. An entry's slot says when it was stored; its position says where it stands in the text."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -29,7 +29,9 @@ class KVStore:
         dtype: torch.dtype,
         packing: Packing | None = None,
         text_lengths: Sequence[int] | None = None,
+        move_forward: Callable[[PageTables, int, int, Sequence[int]], None] = contents.move_forward,
     ) -> None:
+        self._move_forward = move_forward  # a device may have a quicker one
         self.tables = PageTables(shapes, dtype, packing)
         self.dtype, self._planned = dtype, planned
         self.text_lengths = planned if text_lengths is None else text_lengths  # for rotary encodings that need them
@@ -191,8 +193,7 @@ class KVStore:
         if any(place != node for place, node in enumerate(path)):
             seat, nodes = self._seat(row), self.positions[row][-count:]
             self._require_last(seat, count)
-            for layer in range(len(self.tables.shapes)):
-                contents.move_forward(self.tables, layer, seat, count, path)
+            self._move_forward(self.tables, seat, count, path)
             self.positions[row][-count : len(path) - count or None] = [nodes[node] for node in path]
         self.rollback(row, count - len(path))
 

@@ -11,7 +11,8 @@ from methods.cachegen.codecs.basis import EXACT_TOKENS, Basis, by_token, to_unit
 from methods.cachegen.codecs.codec import Arrays, Codec, ModelCard
 from methods.cachegen.codecs.synthesis import Synthesis, product_dtype
 from methods.cachegen.entropy.ladder import RUNGS_PER_OCTAVE, Ladder
-from methods.cachegen.entropy.rans import ABREAST, Layout, empty_floats, read_streams, stream_arrays
+from methods.cachegen.entropy.launch import upload
+from methods.cachegen.entropy.rans import ABREAST, Layout, decode_all, empty_floats, read_streams, stream_arrays
 from methods.cachegen.frames import Frame, deflated, require_sound
 
 STEPS = {1: 1.3, 2: 0.75, 3: 0.4, 4: 0.2}  # the basis scales a channel's mean variance to 1
@@ -69,7 +70,8 @@ class Transform(Codec):
         exact, form = frame.array("exact_form", torch.uint8, (2,)).tolist()
         require_sound(exact <= tokens and form < len(_EXACT_DTYPES), "its exact tokens are at odds")
         entries = empty_floats((model.layers, model.heads, tokens, self._mean.shape[1]), self.device)
-        entries[:, :, :exact] = frame.array("exact", _EXACT_DTYPES[form], entries[:, :, :exact].shape)
+        opening = entries[:, :, :exact]
+        opening.copy_(upload(frame.array("exact", _EXACT_DTYPES[form], opening.shape), self.device))
         if exact < tokens:
             self._decode_groups(frame, entries.flatten(0, 1)[:, exact:])
             self._rotation.apply(entries[:, :, exact:, : model.key_size], positions[exact:])
@@ -112,24 +114,26 @@ class Transform(Codec):
         widths = [synthesis.width for _, _, synthesis in self._groups]
         fits = all(0 < count <= width for count, width in zip(kept, widths, strict=True))
         require_sound(fits and min(*sizes, *outliers) >= 0, "its counts are at odds")
-        step = frame.array("step", torch.float32, (1,)).to(device)
-        shifts = frame.inflated("shifts", torch.int8, (tokens,)).to(device).int()
-        means = frame.inflated("means", torch.int16, (sum(widths),)).to(device) * (step * _mean_step(tokens))
-        rungs = frame.inflated("rungs", torch.uint8, (sum(kept),)).to(device)
+        step = upload(frame.array("step", torch.float32, (1,)), device)
+        shifts = upload(frame.inflated("shifts", torch.int8, (tokens,)), device).int()
+        means = upload(frame.inflated("means", torch.int16, (sum(widths),)), device) * (step * _mean_step(tokens))
+        rungs = upload(frame.inflated("rungs", torch.uint8, (sum(kept),)), device).int()
         layouts = [self._layout(each, shifts) for each in rungs.split(kept)]
         streams = [layout.streams for layout in layouts]
         data, lengths = read_streams(frame, "", device)
         require_sound((len(data), len(lengths)) == (sum(sizes), sum(streams)), "its streams are not all there")
-        places = frame.array("places", torch.int32, (sum(outliers),)).to(device).long().split(outliers)
-        excesses = frame.array("excesses", torch.float32, (sum(outliers),)).to(device).split(outliers)
-        steps, centre = step * _token_steps(shifts), shifts.new_tensor([self._ladder.centre])
-        coded = zip(
-            layouts, data.split(sizes), lengths.split(streams), places, excesses, means.split(widths), strict=True
+        stored_places = frame.array("places", torch.int32, (sum(outliers),)).long()
+        for at, count in zip(stored_places.split(outliers), kept, strict=True):
+            require_sound(not len(at) or 0 <= at.min() <= at.max() < tokens * count, "an outlier lies outside it")
+        places = upload(stored_places, device).split(outliers)
+        excesses = upload(frame.array("excesses", torch.float32, (sum(outliers),)), device).split(outliers)
+        steps, centre = step * _token_steps(shifts), shifts.new_full((1,), self._ladder.centre)
+        coded = list(zip(layouts, data.split(sizes), lengths.split(streams), strict=True))
+        parts = zip(
+            self._groups, decode_all(coded, centre, steps[None]), places, excesses, means.split(widths), strict=True
         )
-        for (group, _, synthesis), (layout, *stream, at, excess, mean) in zip(self._groups, coded, strict=True):
-            components = layout.decode(stream[0], stream[1], centre, steps[None])[0]
+        for (group, _, synthesis), (components,), at, excess, mean in parts:
             if len(at):
-                require_sound(0 <= at.min() <= at.max() < components.numel(), "an outlier lies outside it")
                 components.view(-1).index_add_(0, at, excess * steps[at // components.shape[1]])
             channels = synthesis.of_tokens(components, steps)
             offset = self._mean[group] + synthesis.channels(mean).view_as(self._mean[group])

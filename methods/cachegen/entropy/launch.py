@@ -1,6 +1,7 @@
 """Runs the kernels of kernels/rans.h on torch's own memory: through ctypes on the host, through CuPy on a GPU."""
 
 import ctypes
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -28,36 +29,57 @@ _BUFFERS = {
 }
 
 
-class _Job(ctypes.Structure):
+class _Fields(ctypes.Structure):
     _fields_ = [(name, ctypes.c_int64) for name in _SIZES] + [(name, ctypes.c_void_p) for name in _BUFFERS]
 
 
-def launch(kernel: str, items: int, sizes: dict[str, int], **buffers: torch.Tensor) -> None:
-    """`items` is the number of tables or streams. On a GPU the work is queued on torch's current stream."""
-    device = buffers["cdf"].device
-    for name, buffer in buffers.items():
-        if not (buffer.is_contiguous() and buffer.dtype == _BUFFERS[name] and buffer.device == device):
-            raise TypeError(f"{name} must be contiguous {_BUFFERS[name]} on {device}")
-    job = _Job(**sizes, **{name: buffer.data_ptr() for name, buffer in buffers.items()})
-    (_launch_on_gpu if device.type == "cuda" else _launch_on_host)(kernel, items, job, device)
+class Job:
+    """A kernel's argument, which keeps its buffers alive. `items` is the number of its tables or streams."""
+
+    def __init__(self, items: int, sizes: dict[str, int], **buffers: torch.Tensor) -> None:
+        self.items, self.buffers, self.device = items, buffers, buffers["cdf"].device
+        for name, buffer in buffers.items():
+            if not (buffer.is_contiguous() and buffer.dtype == _BUFFERS[name] and buffer.device == self.device):
+                raise TypeError(f"{name} must be contiguous {_BUFFERS[name]} on {self.device}")
+        self.fields = _Fields(**sizes, **{name: buffer.data_ptr() for name, buffer in buffers.items()})
+
+
+def is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """To a GPU it goes through pinned memory, so that the host waits neither for the copy nor for earlier work."""
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def launch(kernel: str, *jobs: Job) -> None:
+    """Only `rans_decode` takes several jobs. On a GPU they are queued as one launch, on torch's current stream."""
+    if is_gpu(jobs[0].device):
+        _launch_on_gpu(kernel, jobs)
+    else:
+        for job in jobs:
+            getattr(_host_library(), kernel)(ctypes.byref(job.fields), torch.get_num_threads())
 
 
 def cuda_source() -> str:
     return "".join((shipped("kernels") / name).read_text(encoding="utf-8") for name in ("rans.h", "rans.cu"))
 
 
-def _launch_on_host(kernel: str, _items: int, job: _Job, _device: torch.device) -> None:
-    getattr(_host_library(), kernel)(ctypes.byref(job), torch.get_num_threads())
-
-
-def _launch_on_gpu(kernel: str, items: int, job: _Job, device: torch.device) -> None:
+def _launch_on_gpu(kernel: str, jobs: Sequence[Job]) -> None:
     import cupy
 
-    # CuPy passes a NumPy array of one element by value.
-    argument = np.frombuffer(bytearray(job), dtype=[(name, np.uint64) for name in (*_SIZES, *_BUFFERS)])
+    device, fields = jobs[0].device, bytearray().join(bytes(job.fields) for job in jobs)
+    argument: Any
+    if kernel == "rans_decode":
+        table = upload(torch.frombuffer(fields, dtype=torch.int64), device)
+        argument = np.uint64(table.data_ptr())
+    else:  # CuPy passes a NumPy array of one element by value
+        argument = np.frombuffer(fields, dtype=[(name, np.uint64) for name in (*_SIZES, *_BUFFERS)])
+    grid = -(-max(job.items for job in jobs) // _BLOCK_THREADS), len(jobs)
     stream = torch.cuda.current_stream(device).cuda_stream
     with cupy.cuda.Device(device.index), cupy.cuda.ExternalStream(stream, device.index):
-        _gpu_kernel(kernel)((-(-items // _BLOCK_THREADS),), (_BLOCK_THREADS,), (argument,))
+        _gpu_kernel(kernel)(grid, (_BLOCK_THREADS,), (argument,))
 
 
 @cache

@@ -1,5 +1,6 @@
 """Entropy coding of [planes, tokens, channels] symbols, on the device that holds the tables."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from methods.cachegen.entropy.launch import launch
+from methods.cachegen.entropy.launch import Job, is_gpu, launch, upload
 from methods.cachegen.frames import Frame, require_sound
 
 TOTAL = 1 << 16  # of a table's frequencies
@@ -37,7 +38,7 @@ class Tables:
     @cached_property
     def guide(self) -> torch.Tensor:
         guide = self.cdf.new_empty(len(self.cdf) * _GUIDE_BUCKETS + 1)
-        launch("rans_guide", len(self.cdf), self.sizes, cdf=self.cdf, guide=guide)
+        launch("rans_guide", Job(len(self.cdf), self.sizes, cdf=self.cdf, guide=guide))
         return guide
 
 
@@ -91,49 +92,62 @@ class Layout:
         """The streams' bytes, end to end, and the length of each."""
         _require_shape(symbols, self.shape)
         symbols = symbols.short().contiguous()
-        lengths = self._run("rans_encode", symbols=symbols)
+        launch("rans_encode", measuring := self._job(symbols=symbols))
+        lengths = measuring.buffers["results"]
         if lengths.min() < 0:
             raise ValueError("a symbol has no frequency in its table")
         offsets = _offsets(lengths)
         data = symbols.new_zeros(int(offsets[-1]) + _PADDING, dtype=torch.uint8)
-        self._run("rans_encode", symbols=symbols, data=data, offsets=offsets)
+        launch("rans_encode", self._job(symbols=symbols, data=data, offsets=offsets))
         return data, lengths
 
     def decode(
         self, data: torch.Tensor, lengths: torch.Tensor, centres: torch.Tensor, scales: torch.Tensor
     ) -> torch.Tensor:
         """(symbol − centre) × scale in float32, for [planes] centres and [planes, tokens] scales."""
+        return next(decode_all([(self, data, lengths)], centres, scales))
+
+    def decoding_job(
+        self, data: torch.Tensor, lengths: torch.Tensor, centres: torch.Tensor, scales: torch.Tensor
+    ) -> Job:
         _require_shape(centres, self.shape[:1])
         _require_shape(scales, self.shape[:2])
         require_sound(lengths.shape == (self.streams,) and len(data) >= _PADDING, "its streams are not all there")
-        values = empty_floats(self.shape, data.device)
-        results = self._run(
-            "rans_decode",
+        return self._job(
             guide=self.tables.guide,
             data=data,
             offsets=_offsets(lengths),
             centres=centres.int().contiguous(),
             scales=scales.float().contiguous(),
-            values=values,
+            values=empty_floats(self.shape, data.device),
         )
-        require_sound(not results.any(), "its symbols do not decode")
-        return values
 
-    def _run(self, kernel: str, **buffers: torch.Tensor) -> torch.Tensor:
+    def _job(self, **buffers: torch.Tensor) -> Job:
         sizes = dict(zip(("planes", "tokens", "channels"), self.shape, strict=True)) | self.tables.sizes
         sizes |= {"segment": self.segment, "width": self.width, "size": len(buffers.get("data", ()))}
-        results = self.tables.cdf.new_empty(self.streams, dtype=torch.int32)
-        launch(
-            kernel,
+        return Job(
             self.streams,
             sizes,
             cdf=self.tables.cdf,
             channel_tables=self.channel_tables.int().contiguous(),
             token_shifts=self.token_shifts.int().contiguous(),
-            results=results,
+            results=self.tables.cdf.new_empty(self.streams, dtype=torch.int32),
             **buffers,
         )
-        return results
+
+
+def decode_all(
+    coded: Sequence[tuple[Layout, torch.Tensor, torch.Tensor]], centres: torch.Tensor, scales: torch.Tensor
+) -> Iterator[torch.Tensor]:
+    """`Layout.decode` for each layout, with its data and lengths.
+
+    A GPU decodes them all in one launch. The host takes one at a time, so that each is used while it is in the cache.
+    """
+    for together in [coded] if is_gpu(centres.device) else ([each] for each in coded):
+        jobs = [layout.decoding_job(data, lengths, centres, scales) for layout, data, lengths in together]
+        launch("rans_decode", *jobs)
+        require_sound(not torch.cat([job.buffers["results"] for job in jobs]).any(), "its symbols do not decode")
+        yield from (job.buffers["values"] for job in jobs)
 
 
 def _offsets(lengths: torch.Tensor) -> torch.Tensor:
@@ -152,4 +166,4 @@ def stream_arrays(data: torch.Tensor, lengths: torch.Tensor, prefix: str = "") -
 
 def read_streams(frame: Frame, prefix: str, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     data, lengths = frame.array(f"{prefix}data", torch.uint8), frame.array(f"{prefix}lengths", torch.uint16)
-    return data.to(device), lengths.int().to(device)
+    return upload(data, device), upload(lengths.int(), device)

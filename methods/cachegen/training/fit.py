@@ -8,7 +8,7 @@ from filelock import FileLock
 
 from harness.core.digest import digest
 from harness.core.errors import require
-from harness.core.paths import user_cache
+from harness.core.paths import user_cache, writing_to_cache
 from harness.core.workload import Workload
 from harness.engine import Engine, Prompter
 from methods.cachegen.codecs.basis import Basis, Group, to_units
@@ -30,10 +30,11 @@ def cached_basis(engine: Engine, calibration: str | None = None) -> Path:
     text = read_calibration(calibration)
     name = digest([_RECIPE, ModelCard.of(engine).id, str(engine.dtype), engine.device.kind, text])[:24]
     path = user_cache("cachegen") / f"{name}.basis"
-    with FileLock(path.with_suffix(".lock")):
-        if not path.exists():
-            fit_basis(engine, text).save(path)
-            engine.device.release()
+    if not path.exists():  # a cache that is only readable still serves what it has
+        with writing_to_cache(path.parent), FileLock(path.with_suffix(".lock")):
+            if not path.exists():
+                fit_basis(engine, text).save(path)
+                engine.device.release()
     return path
 
 

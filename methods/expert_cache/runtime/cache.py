@@ -14,7 +14,7 @@ from methods.expert_cache.knobs import Knobs
 from methods.expert_cache.replay.trace import Trace
 from methods.expert_cache.runtime.blocks import decoder_blocks
 from methods.expert_cache.runtime.learned import LearnedPredictor
-from methods.expert_cache.runtime.link import BackgroundLink, InlineLink
+from methods.expert_cache.runtime.link import InlineLink, open_link
 from methods.expert_cache.runtime.predictors import Predictor, RouterPredictor, Scores, Sink
 from methods.expert_cache.runtime.slots import Slots
 from methods.expert_cache.scheduler import Scheduler
@@ -114,7 +114,7 @@ class CacheRuntime(ExpertSource):
             self._timeline.restart(perf_counter())
         future = self._trace.future if self._trace else None
         scheduler = Scheduler(self._knobs, self._tier.geometry, perf_counter, future)
-        return (BackgroundLink if self._knobs.overlaps else InlineLink)(scheduler, self.slots, self._timeline)
+        return open_link(scheduler, self.slots, self._timeline)
 
     def _guess(self, _moment: int, predict: Callable[[], Scores]) -> None:
         for layer, scores in predict().items():

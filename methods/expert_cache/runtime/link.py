@@ -1,19 +1,22 @@
-"""Carries out a scheduler's transfers, one at a time, and no faster than `link_gbps`."""
+"""Carries out a scheduler's transfers, in order, and no faster than `link_gbps`."""
 
 import threading
 import time
+from collections import deque
 from collections.abc import Sequence
 from queue import SimpleQueue
 from time import perf_counter
 
 import torch
 
+from harness.engine import Fence
 from methods.expert_cache.counts import Counts
 from methods.expert_cache.runtime.slots import Slots
 from methods.expert_cache.scheduler import Load, Scheduler, Transfer
 from methods.expert_cache.timeline import Timeline
 
 _SLEEP_ERROR_S = 2e-4
+_MOST_QUEUED_GUESSES = 2  # one under way and one behind it. A demand cannot overtake either.
 
 
 def wait_until(due_s: float) -> None:
@@ -71,7 +74,7 @@ class InlineLink:
 
     def _carry_out(self, transfer: Transfer) -> None:
         began = perf_counter()
-        self._slots.fill(transfer, overlap=False)
+        self._slots.fill(transfer, overlap=False).wait()
         wait_until(began + transfer.bytes * self._seconds_per_byte)
         transfer.load.arrived = transfer.stop
         self._stalled(began)
@@ -176,7 +179,7 @@ class BackgroundLink(InlineLink):
         due_s = perf_counter()
         while transfer and not self._closed:
             began = perf_counter()
-            self._slots.fill(transfer, overlap=True)
+            self._slots.fill(transfer, overlap=True).wait()
             # Counted from when the link fell free, so that late wake-ups do not add up to a slower link.
             due_s = max(due_s, transfer.requested_s) + transfer.bytes * self._seconds_per_byte
             copied_s = perf_counter()
@@ -191,3 +194,51 @@ class BackgroundLink(InlineLink):
                 self._busy = transfer is not None
                 if load is self._wanted or not self._busy:
                     self._progress.notify()
+
+
+class QueuedLink(BackgroundLink):
+    """For a GPU's link at full speed. A copy is queued before the last has ended, so that none waits for Python.
+
+    Whichever thread finds work queues it. The copier thread only watches the copies end.
+    """
+
+    def __init__(self, scheduler: Scheduler, slots: Slots, timeline: Timeline | None) -> None:
+        self._queued: deque[tuple[Transfer, Fence, float]] = deque()  # with the time at which each was queued
+        super().__init__(scheduler, slots, timeline)
+
+    def close(self) -> None:
+        super().close()
+        for _, copied, _ in self._queued:
+            copied.wait()
+
+    def _wake(self) -> None:
+        while sum(each.speculative for each, _, _ in self._queued) < _MOST_QUEUED_GUESSES and not self._closed:
+            if (transfer := self._scheduler.next_transfer()) is None:
+                return
+            self._queued.append((transfer, self._slots.fill(transfer, overlap=True), perf_counter()))
+            if not self._busy:
+                self._busy = True
+                self._handed.put(transfer)
+
+    def _copy_until_idle(self, transfer: Transfer | None) -> None:
+        ended_s, is_busy = 0.0, True
+        while is_busy and not self._closed:
+            transfer, copied, queued_s = self._queued[0]
+            copied.wait()
+            began_s, ended_s = max(queued_s, ended_s), perf_counter()
+            if self._timeline:
+                self._timeline.transfer(transfer, began_s, ended_s)
+            with self._lock:
+                self._queued.popleft()
+                transfer.load.arrived = transfer.stop
+                self._wake()
+                self._busy = is_busy = bool(self._queued)
+                if transfer.load is self._wanted or not is_busy:
+                    self._progress.notify()
+
+
+def open_link(scheduler: Scheduler, slots: Slots, timeline: Timeline | None) -> InlineLink:
+    if not scheduler.knobs.overlaps:
+        return InlineLink(scheduler, slots, timeline)
+    runs_freely = slots.queues_copies and not scheduler.knobs.seconds_per_byte
+    return (QueuedLink if runs_freely else BackgroundLink)(scheduler, slots, timeline)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from harness.engine import Device, Routing
+from harness.engine import Device, Fence, Routing
 from methods.expert_cache.scheduler import Transfer
 from methods.expert_cache.weights.encodings import one_slot
 from methods.expert_cache.weights.slow_tier import SlowTier, pieces_of
@@ -18,13 +18,17 @@ class Slots:
         self._targets = [pieces_of(one_slot(self._stacks, slot)) for slot in range(count)]
         self._last_read = [device.fence()] * count
 
-    def fill(self, transfer: Transfer, overlap: bool) -> None:
-        """Returns once the pieces are in the slot. Without `overlap`, they follow all computation queued so far."""
+    @property
+    def queues_copies(self) -> bool:
+        return self._lane.queues
+
+    def fill(self, transfer: Transfer, overlap: bool) -> Fence:
+        """The fence passes once the pieces are in the slot. Without `overlap`, they follow all queued computation."""
         slot, sources = transfer.load.slot, self._tier.pieces[transfer.load.key]
         after = self._last_read[slot] if overlap else self._device.fence()
         for piece in range(transfer.first, transfer.stop):
             copied = self._lane.copy(self._targets[slot][piece], sources[piece], after)
-        copied.wait()
+        return copied
 
     def run(self, routing: Routing, slots: Mapping[int, int]) -> None:
         """Computes these experts, each from its slot."""

@@ -12,11 +12,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from harness.engine.attention import AttentionRule
+from harness.engine.cuda import experts
 from harness.engine.cuda.attention import PagedAttention
 from harness.engine.kv.block import KVShape
 from harness.engine.kv.layout import Feed
 from harness.engine.kv.packing import Packing
 from harness.engine.kv.store import KVStore
+from harness.engine.model.experts import ExpertLayer
 from harness.engine.passes import AttentionLayer
 
 META = torch.device("meta")
@@ -32,6 +34,20 @@ def attend(query_heads, kv_heads, key_size, value_size, dtype=torch.bfloat16, bi
         sizes = (query_heads, key_size), (kv_heads, key_size), (kv_heads, value_size)
         parts = (torch.empty(1, heads, sum(counts), size, dtype=dtype, device=META) for heads, size in sizes)
         attention.bind(store.tables, layout)(layer, rule, *parts)
+    attention.move_forward(store.tables, 0, 4, [0, 2])
+
+
+def mix(count, size, inner, dtype=torch.bfloat16, is_transposed=False):
+    """A transposed layer has biases too, as gpt-oss's has."""
+    shapes = {"gate_up_proj": (2 * inner, size), "down_proj": (size, inner)}
+    if is_transposed:
+        shapes = {name: shape[::-1] for name, shape in shapes.items()} | {f"{n}_bias": s[:1] for n, s in shapes.items()}
+    stacks = {name: torch.empty(count, *shape, dtype=dtype, device=META) for name, shape in shapes.items()}
+    module = SimpleNamespace(**stacks, is_transposed=is_transposed, has_gate=True, _apply_gate=lambda x: x[:, :inner])
+    layer = ExpertLayer("experts", module, tuple(stacks), dtype)
+    for tokens, slots in [(1, None), (7, torch.arange(count)), (4096, None), (5001, None)]:
+        hidden, outputs = (torch.empty(tokens, *k, size, dtype=dtype, device=META) for k in ((), (4,)))
+        experts.run(layer, hidden, torch.empty(tokens, 4, dtype=torch.long, device=META), stacks, slots, outputs)
 
 
 CASES = {
@@ -43,6 +59,9 @@ CASES = {
     "float32": lambda: attend(9, 3, 64, 64, torch.float32),
     "float32_128": lambda: attend(32, 8, 128, 128, torch.float32, bits=2),
     "wide": lambda: attend(32, 4, 512, 512),
+    "qwen_experts": lambda: mix(60, 2048, 1408),
+    "gpt_oss_experts": lambda: mix(32, 2880, 2880, is_transposed=True),
+    "float32_experts": lambda: mix(32, 1024, 512, torch.float32),
     "phi": lambda: attend(32, 32, 96, 96, bits=8),
 }
 

@@ -1,5 +1,6 @@
 """The GPU's attention against the reference, on stores in every state that a method can leave."""
 
+import os
 import random
 
 import pytest
@@ -12,15 +13,14 @@ from harness.engine.cuda.attention import PagedAttention
 from harness.engine.kv.block import KVShape
 from harness.engine.kv.packing import Packing
 from harness.engine.passes import AttentionLayer
-from tests.support.cuda import cuda_device
+from tests.support.attention_cases import random_case
+from tests.support.cuda import IS_INTERPRETED, cuda_device
 
 DEVICE = cuda_device()
 RULES = {
     "plain": {},
     "window": dict(window=40),
-    "cap": dict(softcap=2.0),
-    "sinks": dict(window=70, sinks=torch.linspace(-1, 3, 6)),
-    "alibi": dict(slopes=torch.linspace(0.01, 0.3, 6)),
+    "all": dict(window=70, softcap=2.0, sinks=torch.linspace(-1, 3, 6), slopes=torch.linspace(0.01, 0.3, 6)),
 }
 
 
@@ -31,9 +31,9 @@ class Twins:
         torch.manual_seed(0)
         self.rule, self.sizes, self.dtype = AttentionRule(0.3, **rule or {}), sizes, dtype
         shapes = [KVShape(2, *sizes, DEVICE.torch, self.rule.window)]
-        self.stores = [KVStore(shapes, [0] * 3, dtype, packing) for _ in range(2)]
         layers = [AttentionLayer(self.rule, 6, 0, True, True)]
         self.attentions = PagedAttention(shapes, dtype, layers, processors, DEVICE.has_flash), Attention()
+        self.stores = [KVStore(shapes, [0] * 3, dtype, packing, None, each.move_forward) for each in self.attentions]
 
     def both(self, change, *arguments):
         for store in self.stores:
@@ -63,20 +63,30 @@ class Twins:
         tolerance = 2e-5 if self.dtype == torch.float32 else 4e-3
         torch.testing.assert_close(*outputs, atol=tolerance, rtol=tolerance)
         torch.testing.assert_close(*held, atol=0, rtol=0)
-        return attend
 
 
 def feed(row, count, **options):
     return Feed(row, [0] * count, **options)
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", ["plain", "all"])
 def test_a_pass_that_mixes_decoding_a_tree_and_a_long_prompt(rule):
     twins = Twins(RULES[rule], processors=16)
     twins.fill(0, 400)
     twins.fill(1, 200)
     twins.check(feed(0, 1), feed(2, 135), feed(1, 6, parents=[-1, 0, 0, 1, 2, -1]))
     twins.check(feed(1, 2, parents=[-1, 0, 0, 1, 2, -1, 3, 5]))
+    twins.both("keep_path", 1, 8, [0, 1, 3, 6])
+    twins.check(feed(1, 1))
+
+
+@pytest.mark.skipif(not IS_INTERPRETED, reason="these cases are on the CPU")
+@pytest.mark.parametrize("seed", range(int(os.environ.get("HARNESS_TEST_CASES", 8))))
+def test_random_passes(seed):
+    ours, reference = (random_case(seed, (24, 16), longest=132) for _ in range(2))
+    layers = [AttentionLayer(ours.rule, ours.queries.shape[1], 0, True, True)]
+    attention = PagedAttention(ours.store.tables.shapes, torch.float32, layers, processors=8, has_flash=False)
+    torch.testing.assert_close(ours.attend(attention), reference.attend(Attention()), atol=2e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("bits", [2, 4, 8])

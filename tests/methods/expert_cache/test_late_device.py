@@ -1,6 +1,7 @@
 """The ordering that a GPU needs, on a stand-in whose copies and kernels are only queued, and run late."""
 
 import random
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
@@ -30,8 +31,9 @@ class Stream:
 
 
 class LateDevice(Device):
-    def __init__(self, fault=None):
+    def __init__(self, fault=None, queues=True):
         super().__init__("cpu")
+        self.queues = queues
         self.compute, self._copies, self._fault = (
             Stream(0, 4e-3 if fault == "no hold" else 1e-3),
             Stream(1, 2e-4),
@@ -88,8 +90,21 @@ def reads(engine, resident, knobs, device):
     ],
     ids=ExpertCache.setup_label,
 )
-def test_no_kernel_reads_an_incomplete_or_overwritten_slot(offloaded, engine_for, knobs):
-    assert all(reads(offloaded(), engine_for("mixtral"), knobs, LateDevice()))
+@pytest.mark.parametrize("queues", [True, False])
+def test_no_kernel_reads_an_incomplete_or_overwritten_slot(offloaded, engine_for, knobs, queues):
+    assert all(reads(offloaded(), engine_for("mixtral"), knobs, LateDevice(queues=queues)))
+
+
+def test_all_of_a_layer_s_missing_experts_are_queued_before_the_first_has_arrived(offloaded):
+    engine, queued, may_end = copy(offloaded()), [], threading.Event()
+    engine.device = device = LateDevice()
+    device.copy = lambda target, source, after: queued.append(source) or may_end
+    runtime = CacheRuntime(engine, ExpertCache(cache_rate=0.5))
+    runtime.before_pass(SimpleNamespace(stage="prefill"))
+    runtime._link.route(0, [1, 4, 6])
+    may_end.set()
+    assert len(queued) == 3 * len(runtime._tier.pieces[0])
+    runtime.close()
 
 
 @pytest.mark.parametrize("fault", ["no hold", "no wait"])
