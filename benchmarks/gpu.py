@@ -1,7 +1,7 @@
-"""The engine and every method on a GPU, with random weights of real shapes. It needs no network and no data.
+"""The engine and the methods on a GPU, with random weights of real shapes. It needs no network and no data.
 
-It takes about 40 GB of GPU memory and 32 GB of pinned host memory. Random weights make times true and
-acceptance or hit rates meaningless, so it reports times and bytes alone.
+It takes about 50 GB of GPU memory and 32 GB of pinned host memory. The targets are for an H100. Random weights make
+times true and acceptance or hit rates meaningless, so it reports times and bytes alone.
 """
 
 import tempfile
@@ -10,61 +10,106 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import torch
+
 from benchmarks.comparison import Comparison
-from benchmarks.engine import against_generate, comparisons
+from benchmarks.engine import against_generate
 from benchmarks.shapes import LLAMA3_8B, QWEN15_MOE
 from harness.engine import Device
 from harness.engine.model.synthetic import save_weightless_model
 from harness.plan import plan_points
 from harness.runner.job import Job, ModelCache
 
+_SHORT, _MIDDLE, _LONG = 512, 4096, 32768
 _UNITS = {"ttft_ms": "ms", "tpot_ms": "ms", "peak_memory_bytes": "bytes"}
+_PEER = "transformers.generate"
 DENSE_POINTS = (
     "method=snapkv snapkv.max_capacity_prompt=512",
     "method=prompt_cache prompt_cache.store=device",
     "method=cachegen",
     "method=banditspec",
+    "method=none cuda_graphs=false",
     "method=none compile=true",
 )
 MOE_POINTS = (
+    "method=none cuda_graphs=false",
     "method=expert_cache cache_rate=0.375 expert_cache.num_predict_expert_per_layer=0",
     "method=expert_cache cache_rate=0.375",
 )
 
 
+class Bench:
+    """One shape, loaded once."""
+
+    def __init__(self, name: str, model: tuple[str, dict[str, Any]], folder: Path, device: str = "cuda") -> None:
+        self.name, self._artifacts, self._models = name, folder / "artifacts", ModelCache()
+        saved = save_weightless_model(folder / "model", model[0], model[1] | {"max_position_embeddings": 2 * _LONG})
+        self._common = [f"model.id='{saved}'", "model.random_weights=true", f"device={device}", "dtype=bfloat16"]
+        self._common += ["dataset=needle", "limit=3", "max_new_tokens=24", "ignore_eos=true", "kl=false"]
+
+    def job(self, overrides: str, length: int) -> Job:
+        (point,) = plan_points([*self._common, "baseline=false", f"dataset.length={length}", *overrides.split()])
+        return Job(point, self._models, self._artifacts)
+
+    def against_generate(self, length: int) -> tuple[dict[str, float], dict[str, float]]:
+        """Our times and transformers', which has cuDNN's attention at whichever stage is quicker with it."""
+        job = self.job("method=none", length)
+        # The stock model borrows the engine's weights, so that a second copy is neither drawn nor held.
+        stock = job.source.skeleton()
+        stock.load_state_dict(job.engine.model.state_dict(), assign=True)
+        stock, runs = stock.to(job.engine.device.torch), []
+        for has_cudnn in (True, False):
+            torch.backends.cuda.enable_cudnn_sdp(has_cudnn)
+            runs.append(against_generate(job.engine, stock, next(job.requests).prompt, rounds=3))
+        return runs[-1]["ours"], {stage: min(run["stock"][stage] for run in runs) for stage in ("prefill", "decode")}
+
+    def medians(self, overrides: str, length: int) -> tuple[dict[str, float], str]:
+        """The figures, and how the point ran: a fallback to slower kernels must not pass unseen."""
+        job = self.job(overrides, length)
+        records = [record for batch in job.records() for record in batch]
+        replayed, passes = records[0].ratios.get("graph_rate", (0, 0))
+        how = f"{job.figures['attention_kernel']}, {replayed:g} of {passes:g} small passes from graphs"
+        return {figure: median(getattr(record, figure) for record in records) for figure in _UNITS}, how
+
+    def points(
+        self, points: Sequence[str], length: int, first_token_target: float | None = None
+    ) -> Iterator[Comparison]:
+        baseline, baseline_how = self.medians("method=none", length)
+        for overrides in points:
+            own, how = self.medians(overrides, length)
+            for figure, unit in _UNITS.items():
+                what, peer = f"{self.name}, {length} tokens, {overrides} ({how}), {figure}", f"none ({baseline_how})"
+                target = first_token_target if figure == "ttft_ms" else None
+                yield Comparison(what, unit, own[figure], peer, baseline[figure], target=target)
+
+
 def run(data: Path) -> Iterator[Comparison]:
     Device("cuda")
     with tempfile.TemporaryDirectory() as scratch:
-        yield from compare("Llama-3-8B's shape", LLAMA3_8B, 4096, DENSE_POINTS, Path(scratch) / "dense")
-        yield from compare("Qwen1.5-MoE's shape", QWEN15_MOE, 512, MOE_POINTS, Path(scratch) / "moe")
+        yield from dense(Bench("Llama-3-8B's shape", LLAMA3_8B, Path(scratch) / "dense"))
+        yield from mixture(Bench("Qwen1.5-MoE's shape", QWEN15_MOE, Path(scratch) / "moe"))
 
 
-def compare(
-    name: str, model: tuple[str, dict[str, Any]], length: int, points: Sequence[str], folder: Path, device: str = "cuda"
+def dense(
+    bench: Bench, lengths: Sequence[int] = (_SHORT, _MIDDLE, _LONG), points: Sequence[str] = DENSE_POINTS
 ) -> Iterator[Comparison]:
-    models = ModelCache()
-    common = [f"model.id='{save_weightless_model(folder / 'model', *model)}'", "model.random_weights=true"]
-    common += ["dataset=needle", f"dataset.length={length}", "limit=3", "max_new_tokens=24", "ignore_eos=true"]
-    common += [f"device={device}", "dtype=bfloat16", "kl=false", "baseline=false"]
-
-    def job_for(overrides: str) -> Job:
-        (point,) = plan_points([*common, *overrides.split()])
-        return Job(point, models, folder / "artifacts")
-
-    yield from comparisons(name, _against_generate(job_for("method=none")), None)
-    baseline = _medians(job_for("method=none"))
-    for overrides in points:
-        for figure, value in _medians(job_for(overrides)).items():
-            yield Comparison(f"{name}, {overrides}, {figure}", _UNITS[figure], value, "method=none", baseline[figure])
+    short, middle, long = lengths
+    ours, theirs = bench.against_generate(short)
+    yield Comparison(f"{bench.name}, {short} tokens, decode", "ms", ours["decode"], target=7)
+    yield Comparison(f"{bench.name}, {short} tokens, decode", "ms", ours["decode"], _PEER, theirs["decode"])
+    ours, theirs = bench.against_generate(long)
+    for stage, target in (("prefill", 1 / 1.1), ("decode", None)):
+        yield Comparison(
+            f"{bench.name}, {long} tokens, {stage}", "ms", ours[stage], _PEER, theirs[stage], target=target
+        )
+    yield from bench.points(["method=snapkv"], long, first_token_target=1 / 1.05)
+    yield from bench.points(points, middle)
 
 
-def _against_generate(job: Job) -> dict[str, dict[str, float]]:
-    # The stock model borrows the engine's weights, so that a second copy is neither drawn nor held.
-    stock = job.source.skeleton()
-    stock.load_state_dict(job.engine.model.state_dict(), assign=True)
-    return against_generate(job.engine, stock.to(job.engine.device.torch), next(job.requests).prompt, rounds=3)
-
-
-def _medians(job: Job) -> dict[str, float]:
-    records = [record for batch in job.records() for record in batch]
-    return {figure: median(getattr(record, figure) for record in records) for figure in _UNITS}
+def mixture(bench: Bench, length: int = _SHORT) -> Iterator[Comparison]:
+    ours, theirs = bench.against_generate(length)
+    for stage, target in (("prefill", None), ("decode", 3)):
+        yield Comparison(
+            f"{bench.name}, {length} tokens, {stage}", "ms", ours[stage], _PEER, theirs[stage], target=target
+        )
+    yield from bench.points(MOE_POINTS, length)

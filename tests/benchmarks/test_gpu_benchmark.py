@@ -2,8 +2,10 @@ from benchmarks import gpu
 from tests.support.tiny import FAMILIES
 
 
-def test_the_gpu_benchmark_s_points_run_on_a_cpu(tmp_path):
-    points = [point for point in (*gpu.DENSE_POINTS, *gpu.MOE_POINTS) if "compile" not in point]
-    found = list(gpu.compare("tiny", ("qwen2_moe", FAMILIES["qwen2_moe"]), 700, points, tmp_path, device="cpu"))
-    assert len(found) == 2 + 3 * len(points)
-    assert all(comparison.ours > 0 and comparison.peer > 0 for comparison in found)
+def test_the_gpu_benchmark_runs_on_a_cpu(tmp_path):
+    bench = gpu.Bench("tiny", ("qwen2_moe", FAMILIES["qwen2_moe"]), tmp_path, device="cpu")
+    points = [point for point in gpu.DENSE_POINTS if "compile" not in point]
+    found = [*gpu.dense(bench, (400, 700, 500), points), *gpu.mixture(bench, 400)]
+    assert len(found) == 6 + 3 * (1 + len(points) + len(gpu.MOE_POINTS))
+    assert all(comparison.ours > 0 and comparison.peer != 0 for comparison in found)
+    assert [comparison.target for comparison in found if comparison.target] == [7, 1 / 1.1, 1 / 1.05, 3]

@@ -76,11 +76,11 @@ class Trace(Watcher):
 
     def _follow(self, operation, arguments, named, given, results):
         """Gives stand-in values to the results that are not floats."""
+        is_known = not given or any(each in self._values or not each.is_meta for each in given)
         if operation in _RANKINGS and given[0].is_floating_point():
             self._values[results[1]] = torch.arange(results[1].shape[-1]).expand(results[1].shape).contiguous()
-        elif not any(each.is_floating_point() for each in (*given, *results)):
-            if not given or any(each in self._values or not each.is_meta for each in given):
-                self._values.update(zip(results, tree_leaves(self._on_host(operation, arguments, named)), strict=True))
+        elif is_known and not any(each.is_floating_point() for each in (*given, *results)):
+            self._values.update(zip(results, tree_leaves(self._on_host(operation, arguments, named)), strict=True))
 
     def _on_host(self, operation, arguments, named):
         def value(leaf):
