@@ -15,10 +15,20 @@ from harness.core.models import resolve_model
 from harness.core.point import Point
 from harness.core.records import SampleRecord
 from harness.plan import plan_points
-from harness.plan.devices import gpu_obstacle
+from harness.plan.devices import default_dtype, gpu_obstacle
 from harness.runner.job import Job, ModelCache
 
-_PACKAGES = ("harness", "torch", "transformers", "accelerate", "hydra-core", "datasets", "cupy-cuda12x", "cupy-cuda13x")
+_PACKAGES = (
+    "harness",
+    "torch",
+    "triton",
+    "transformers",
+    "accelerate",
+    "hydra-core",
+    "datasets",
+    "cupy-cuda12x",
+    "cupy-cuda13x",
+)
 _TINY_MODEL = {
     "hidden_size": 64,
     "intermediate_size": 32,
@@ -75,7 +85,7 @@ def _check_methods(scratch: Path, device: str) -> int:
         ]
     )
     expected = [record.output_ids for record in _run(baseline, scratch)]
-    failures = 0
+    failures = int(device == "cuda" and not _has_gpu_kernels(baseline, scratch))
     for name, method_class in registry.methods().items():
         try:
             _check(method_class, baseline, expected, scratch)
@@ -84,6 +94,19 @@ def _check_methods(scratch: Path, device: str) -> int:
             failures += 1
             print(f"{name} on {device}: FAILED: {error}", flush=True)
     return failures
+
+
+def _has_gpu_kernels(baseline: Point, scratch: Path) -> bool:
+    """Whether a model in the default dtype runs with no fallback. Notes give the cause of any."""
+    job = Job(
+        replace(baseline, workload=replace(baseline.workload, dtype=default_dtype("cuda"))), ModelCache(), scratch
+    )
+    replayed, passes = next(job.records())[0].ratios.get("graph_rate", (0, 1))
+    verdict = "ok" if replayed == passes else "FAILED"
+    print(
+        f"kernels on cuda: {verdict}: {job.figures['attention_kernel']}, graph_rate {replayed / passes:g}", flush=True
+    )
+    return replayed == passes
 
 
 def _check(method_class: type[Method], baseline: Point, expected: list[list[int] | None], scratch: Path) -> None:

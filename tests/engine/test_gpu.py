@@ -9,6 +9,7 @@ from harness.core.dataset import Sample
 from harness.core.models import ModelConfig
 from harness.engine import Device, Feed, Request, Sampling, generate
 from harness.engine.model.synthetic import save_weightless_model
+from harness.plan.devices import default_dtype
 from tests.support.running import load_engine, random_prompt, run_point
 from tests.support.tiny import FAMILIES
 
@@ -62,11 +63,23 @@ def test_a_long_prefill_builds_no_square_matrix_and_its_peak_does_not_linger(tmp
     assert short_again.peak_memory_bytes == pytest.approx(short.peak_memory_bytes, rel=0.02)
 
 
-def test_cuda_graphs_give_the_same_tokens(tiny_model):
+@pytest.mark.parametrize("model", [LLAMA3_8B, QWEN15_MOE], ids=["llama3-8b", "qwen1.5-moe"])
+def test_no_fast_path_falls_back_at_real_widths(model, tmp_path, capsys):
+    engine = load_engine(shallow(tmp_path, model), device="cuda", dtype=default_dtype("cuda"), random_weights=True)
+    replayed, passes = generate(engine, RAGGED).rows[0].ratios["graph_rate"]
+    assert replayed == passes and engine.attention.name.startswith("triton")
+    assert "note:" not in capsys.readouterr().err
+
+
+def test_tokens_are_the_same_with_graphs_without_them_and_compiled(tiny_model):
     engine = load_engine(tiny_model("qwen2_moe"), device="cuda")
     expected = outputs(engine)
+    engine.device.uses_graphs = False
+    assert outputs(engine) == expected
+    engine.device.uses_graphs = True
     engine.compile(len(RAGGED))
     assert outputs(engine) == expected
+    assert engine.device.graph_counts.replayed == engine.device.graph_counts.small_passes
 
 
 def test_the_clock_waits_for_computation_and_not_for_copies():

@@ -1,9 +1,12 @@
 """Replayed passes against plain ones. Without a GPU, a tape of torch's operations stands in for a CUDA graph."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from harness.engine import Feed, Keeper, Proposer, Request, Runtime, generate
+from harness.engine.compiled import CompiledDecoder
 from harness.engine.cuda import graphs
 from tests.support.cuda import cuda_engine
 from tests.support.running import load_engine, random_prompt
@@ -73,3 +76,16 @@ def test_a_graph_that_freezes_an_input_is_not_used(tiny_model, monkeypatch, caps
     monkeypatch.setattr(graphs.CudaGraphs, "_load", ignoring_tokens)
     assert graph_rate(cuda_engine(tiny_model("llama", **SMALL), graphs=True)) == (0, 3)
     assert "without CUDA graphs: a graph of 6 tokens gave other logits" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_compiled_pass_is_recorded_too(tiny_model, monkeypatch):
+    monkeypatch.setattr(graphs, "SIZES", (3,))
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    engine, request = cuda_engine(tiny_model("llama", **SMALL), graphs=True), Request([1, 2, 3], 4)
+    expected = generate(engine, [request]).rows[0].output
+    engine.compile(1)
+    sizes, run = [], CompiledDecoder.__call__
+    monkeypatch.setattr(CompiledDecoder, "__call__", lambda *given: sizes.append(given[1].shape[1]) or run(*given))
+    (row,) = generate(engine, [request]).rows
+    assert (row.output, row.ratios["graph_rate"], set(sizes)) == (expected, (4, 4), {3})
