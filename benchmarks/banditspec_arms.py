@@ -1,22 +1,30 @@
-"""BanditSpec's default policy against the fixed arms that did best on other prompts."""
+"""BanditSpec's default against the paper's policies, and against the fixed arms that did best on other prompts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks.comparison import Comparison
-from benchmarks.speculation import load_target, race, requests_of, tokens_per_s
+from benchmarks.speculation import Heat, load_target, race, requests_of, tokens_a_round, tokens_per_s
 from methods.banditspec import BanditSpec
 
-_FIXED = ("suffix:3", "suffix:5", "suffix:7", "lookup:5")
-_NEW_TOKENS = 96
+FIXED = ("suffix:5", "suffix:5x7", "recall:4x7", "recycling:4x7")
+METHODS = {
+    "plain": None,
+    "default": BanditSpec(),
+    **{policy: BanditSpec(policy, list(FIXED)) for policy in ("ucb", "exp3")},
+    **{arm: BanditSpec("fixed", [arm]) for arm in FIXED},
+}
 
 
 def run(data: Path) -> Iterator[Comparison]:
     engine = load_target()
-    arms = {"ours": BanditSpec()} | {arm: BanditSpec("fixed", [arm]) for arm in _FIXED}
-    laps = race(engine, requests_of(engine, data, 1, _NEW_TOKENS), arms)
-    speeds = {name: tokens_per_s(each) for name, each in laps.items()}
-    ours, best = speeds.pop("ours"), max(_FIXED, key=speeds.__getitem__)
-    for name, speed in speeds.items():
-        peer, target = (f"{name}, the best fixed arm", 0.95) if name == best else (name, None)
-        yield Comparison("default policy, decoding", "tokens/s", ours, peer, speed, True, target)
+    yield from compare(list(race(engine, requests_of(engine, data, 10), METHODS)))
+
+
+def compare(heats: Sequence[Heat]) -> Iterator[Comparison]:
+    speeds = {name: tokens_per_s(heats, name) for name in METHODS}
+    for name in list(METHODS)[1:]:
+        yield Comparison(f"{name}, mean accepted tokens", "", tokens_a_round(heats, name))
+        yield Comparison(f"{name}, decoding", "tokens/s", speeds[name], "plain", speeds["plain"], True)
+    best = max(FIXED, key=speeds.__getitem__)
+    yield Comparison("default, decoding", "tokens/s", speeds["default"], f"the best fixed arm, {best}", speeds[best], True, 1.0)

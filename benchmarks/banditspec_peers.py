@@ -11,13 +11,12 @@ from typing import Any
 import torch
 
 from benchmarks.comparison import Comparison
-from benchmarks.speculation import load_target, requests_of
+from benchmarks.speculation import DRAFT_MODEL, load_target, requests_of
 from harness.core.models import ModelConfig
 from harness.engine import Engine, ModelSource, Request, Runtime, generate
 from methods.banditspec import BanditSpec
 from methods.banditspec.runtime.assembly import assemble
 
-_DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _NEW_TOKENS = 32
 _SAME_DRAFTER = "model:2 with SmolLM2-135M"
 _ASSISTED, _LOOKUP = "transformers' assisted generation", "transformers' prompt lookup"
@@ -25,10 +24,10 @@ _ASSISTED, _LOOKUP = "transformers' assisted generation", "transformers' prompt 
 
 def run(data: Path) -> Iterator[Comparison]:
     engine = load_target()
-    stock, assistant = engine.source.load(engine.device), ModelSource(ModelConfig(_DRAFT_MODEL)).load(engine.device)
+    stock, assistant = engine.source.load(engine.device), ModelSource(ModelConfig(DRAFT_MODEL)).load(engine.device)
     runtimes = {
         "default policy": assemble(BanditSpec(), engine),
-        _SAME_DRAFTER: assemble(BanditSpec("fixed", ["model:2"], draft_model=_DRAFT_MODEL), engine),
+        _SAME_DRAFTER: assemble(BanditSpec("fixed", ["model:2"], draft_model=DRAFT_MODEL), engine),
     }
     arms = {name: partial(_ours, engine, runtime) for name, runtime in runtimes.items()}
     arms[_ASSISTED] = partial(_theirs, stock, {"assistant_model": assistant})

@@ -1,71 +1,115 @@
-"""The drafters' interface, and the free drafters, which need only the text."""
+"""The drafters' interface, and the free drafters, which run no network."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import islice, takewhile
 
-from harness.engine import Batch, Draft, Pass, Row
-from methods.banditspec.drafters.indexes import Guess, Index
+from harness.engine import Batch, Draft, Pass, Row, Verdict
+from methods.banditspec.arms import Arm
+from methods.banditspec.drafters.indexes import Guesses, Index, chain
+from methods.banditspec.trees import Path, Tree, likeliest
 
 
 class Drafter:
+    layer_inputs: Sequence[int] = ()  # the model's layers whose inputs it needs in `after_pass`
+    draws = False  # whether its chains are drawn at random in this batch
+
+    def forget(self) -> None:
+        """Forgets what it has learnt from earlier batches."""
+
     def begin(self, batch: Batch) -> None:
-        """Forgets the last batch. Untimed, so it must not read the prompts."""
+        """A new batch starts. Untimed, so it must not read the prompts."""
 
     def after_pass(self, current: Pass) -> None:
         """Sees each of the model's passes over the batch."""
 
+    def observe(self, verdicts: Sequence[Verdict]) -> None:
+        """Sees what became of each round, whoever drafted."""
+
+    def guesses(self, row: Row, path: Path) -> Sequence[Guesses]:
+        """What may follow the row's text and then this path. The first are those that it trusts most."""
+        raise NotImplementedError
+
     def offer(self, row: Row, length: int) -> int:
-        """How many of `length` tokens it would draft."""
+        """How many tokens of a chain of this length it would draft."""
         return length
 
     def backlog(self, rows: Sequence[Row]) -> int:
         """Tokens that it must read, at a cost, before it can draft."""
         return 0
 
-    def draft(self, rows: Sequence[Row], lengths: Sequence[int]) -> list[Draft]:
+    def chains(self, rows: Sequence[Row], lengths: Sequence[int]) -> list[Draft]:
         raise NotImplementedError
+
+    def trees(self, rows: Sequence[Row], arm: Arm) -> list[Tree]:
+        """The arm's likeliest nodes, by the drafter's own estimates."""
+        return [
+            list(islice(likeliest(partial(self._shares, row), min(arm.length, room(row))), arm.nodes)) for row in rows
+        ]
+
+    def rewind(self, row: Row) -> None:
+        """Forgets a finished row's output, so that it can draft for a copy of the row as it was earlier."""
 
     def replay(self, row: Row, longest: int) -> list[int] | None:
-        """For a finished row: how many drafts would have been accepted after 1, 2, ... tokens. None if unknowable."""
-        raise NotImplementedError
+        """For a finished row: how much of a chain would have been accepted after 1, 2, ... tokens, if it can tell."""
+        return None
 
     def retire(self, row: Row) -> None:
-        """Under load: frees what it holds for a row that has ended, unless `replay` cannot do without it."""
+        """Frees what it holds for a row that has ended, unless `replay` cannot do without it."""
 
     def end(self) -> None:
         """Frees what it holds for the batch."""
+
+    def _shares(self, row: Row, path: Path) -> Mapping[int, float]:
+        guesses = self.guesses(row, path)
+        return guesses[0].shares if guesses else {}
 
 
 class FreeDrafter(Drafter):
     """Its guesses cost next to nothing, so a policy may look at them without playing them."""
 
+    def chain(self, row: Row, length: int) -> list[int]:
+        return list(islice(chain(partial(self.guesses, row)), length))
+
+    def offer(self, row: Row, length: int) -> int:
+        return len(self.chain(row, length))
+
+    def chains(self, rows: Sequence[Row], lengths: Sequence[int]) -> list[Draft]:
+        return [Draft(self.chain(row, length)) for row, length in zip(rows, lengths, strict=True)]
+
+
+class TextDrafter(FreeDrafter):
+    """Keeps an index level with each row's text."""
+
     def __init__(self, new_index: Callable[[], Index]) -> None:
         self._new_index = new_index
         self._readers: dict[int, _Reader] = {}
 
-    def begin(self, batch: Batch) -> None:
-        self._readers = {row.index: _Reader(self._new_index(), row) for row in batch.rows}
+    def guesses(self, row: Row, path: Path) -> Sequence[Guesses]:
+        if row.index not in self._readers:
+            self._readers[row.index] = _Reader(self._new_index(), row.request.prompt)
+        return self._readers[row.index].guesses(row.output, path)
 
-    def guesses(self, row: Row, length: int) -> list[Guess]:
-        return self._readers[row.index].guesses(length)
-
-    def offer(self, row: Row, length: int) -> int:
-        return len(self.guesses(row, length))
-
-    def draft(self, rows: Sequence[Row], lengths: Sequence[int]) -> list[Draft]:
-        return [Draft([guess.token for guess in self.guesses(*each)]) for each in zip(rows, lengths, strict=True)]
+    def rewind(self, row: Row) -> None:
+        self._readers.pop(row.index, None)
 
     def replay(self, row: Row, longest: int) -> list[int]:
-        index = self._new_index()
-        index.extend(row.request.prompt)
-        runs = []
-        for done, token in enumerate(row.output[:-1], start=1):
-            index.extend([token])
-            runs.append(agreeing((guess.token for guess in index.continuation()), row.output[done : done + longest]))
-        return runs
+        reader = _Reader(self._new_index(), row.request.prompt)
+        return [
+            agreeing(chain(partial(reader.guesses, row.output[:done])), row.output[done : done + longest])
+            for done in range(1, len(row.output))
+        ]
+
+    def retire(self, row: Row) -> None:
+        self.rewind(row)
 
     def end(self) -> None:
         self._readers = {}
+
+
+def room(row: Row) -> int:
+    """The most drafts that fit before the row's length limit, beside the model's own token."""
+    return row.request.max_new_tokens - len(row.output) - 1
 
 
 def agreeing(guessed: Iterator[int], actual: Sequence[int]) -> int:
@@ -74,18 +118,17 @@ def agreeing(guessed: Iterator[int], actual: Sequence[int]) -> int:
 
 
 class _Reader:
-    """Keeps an index level with its row, and makes each of a round's guesses once."""
+    """Feeds one row's output to an index, and makes each of a round's guesses once."""
 
-    def __init__(self, index: Index, row: Row) -> None:
-        self._index, self._row = index, row
-        self._read = 0
-        self._guesses: list[Guess] = []
-        self._more: Iterator[Guess] = iter(())
+    def __init__(self, index: Index, prompt: Sequence[int]) -> None:
+        index.extend(prompt)
+        self._index, self._read = index, 0
+        self._made: dict[Path, Sequence[Guesses]] = {}
 
-    def guesses(self, length: int) -> list[Guess]:
-        output = self._row.output
+    def guesses(self, output: Sequence[int], path: Path) -> Sequence[Guesses]:
         if self._read < len(output):
-            self._index.extend(output[self._read :] if self._read else [*self._row.request.prompt, *output])
-            self._read, self._guesses, self._more = len(output), [], self._index.continuation()
-        self._guesses += islice(self._more, max(length - len(self._guesses), 0))
-        return self._guesses[:length]
+            self._index.extend(output[self._read :])
+            self._read, self._made = len(output), {}
+        if path not in self._made:
+            self._made[path] = self._index.guesses(path)
+        return self._made[path]

@@ -2,11 +2,12 @@
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from methods.banditspec.drafters.indexes import Guess
+from methods.banditspec.drafters.indexes import MOST_FOLLOWERS, Guesses, match_guesses
+from methods.banditspec.trees import Path
 
 _SORTED_DEPTH = 16  # a power of two
 _LONGEST_MATCH = _SORTED_DEPTH - 1
@@ -22,15 +23,13 @@ class Corpus:
         self._tokens = np.frombuffer(self._bytes, _TOKEN)
         self._starts = _sorted_suffixes(tokens).data
 
-    def follower(self, context: Sequence[int]) -> Guess | None:
-        """The commonest token after the longest suffix of the context that a document goes on from."""
+    def followers(self, context: Sequence[int]) -> tuple[int, Counter[int]]:
+        """The length of the context's longest suffix that a document goes on from, and the votes for what follows."""
         for matched in range(min(len(context), _LONGEST_MATCH), 0, -1):
             if starts := self._occurrences(context[-matched:]):
                 voters = np.asarray(starts[:: -(-len(starts) // _MOST_VOTERS)])
-                votes = Counter(self._tokens[voters + matched].tolist())
-                token, count = votes.most_common(1)[0]
-                return Guess(token, matched, count, len(votes) > 1)
-        return None
+                return matched, Counter(self._tokens[voters + matched].tolist())
+        return 0, Counter()
 
     def _occurrences(self, pattern: Sequence[int]) -> memoryview:
         """Those at a document's end sort last, and are left out."""
@@ -50,15 +49,19 @@ class CorpusIndex:
     def __init__(self, corpus: Corpus) -> None:
         self._corpus = corpus
         self._tail: list[int] = []
+        self._matched: dict[Path, int] = {}
 
     def extend(self, tokens: Sequence[int]) -> None:
-        self._tail = [*self._tail, *tokens][-_LONGEST_MATCH:]
+        self._tail, self._matched = [*self._tail, *tokens][-_LONGEST_MATCH:], {}
 
-    def continuation(self) -> Iterator[Guess]:
-        context = self._tail
-        while guess := self._corpus.follower(context):
-            yield guess
-            context = [*context[-guess.matched :], guess.token]
+    def guesses(self, path: Path) -> Sequence[Guesses]:
+        # One more token makes a match at most one token longer.
+        longest = self._matched.get(path[:-1], _LONGEST_MATCH) + 1
+        self._matched[path], votes = self._corpus.followers([*self._tail, *path][-longest:])
+        if not (total := votes.total()):
+            return []
+        shares = {token: count / total for token, count in votes.most_common(MOST_FOLLOWERS)}
+        return [match_guesses("corpus", shares, self._matched[path], total)]
 
 
 def _sorted_suffixes(tokens: np.ndarray) -> np.ndarray:

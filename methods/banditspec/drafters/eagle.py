@@ -1,92 +1,107 @@
-"""Drafts a chain with an EAGLE head, which predicts the model's next hidden state and borrows its output layer."""
+"""Drafts with an EAGLE head, which goes on from the model's hidden states by predicting states of its own."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from transformers import PreTrainedModel
 
-from harness.engine import Batch, Device, Engine, Feed, ModelSource, Pass, Row
+from harness.engine import Batch, Device, Engine, Feed, ModelSource, Pass, Row, Verdict
 from methods.banditspec.drafters.base import agreeing
-from methods.banditspec.drafters.head import Head, load_network
 from methods.banditspec.drafters.networks import NetworkDrafter
+from methods.banditspec.heads import eagle1, eagle3
+from methods.banditspec.heads.folder import Head
+from methods.banditspec.heads.inputs import HeadInput
+from methods.banditspec.heads.layouts import eagle3_layout
+from methods.banditspec.trees import Path
 
 
 class HiddenStates:
-    """One row's final hidden states, each beside the token that came next."""
+    """For each row of a batch, the model's state before each token: what enters these layers, or else the final one."""
 
-    def __init__(self, row: Row) -> None:
-        self._row = row
-        self._prefilled: list[int] = []  # less than the prompt, where a context's KV came from elsewhere
-        self._states: list[torch.Tensor] = []
+    def __init__(self, rows: int, layers: Sequence[int]) -> None:
+        self._layers = layers
+        # Less than the prompt, where a context's KV came from elsewhere.
+        self._prefilled: list[list[int]] = [[] for _ in range(rows)]
+        self._states: list[list[torch.Tensor]] = [[] for _ in range(rows)]
+        self._verified: dict[int, torch.Tensor] = {}
 
-    @property
-    def lead(self) -> list[int]:
+    def lead(self, row: int) -> list[int]:
         """The tokens before the output that have a hidden state before them."""
-        return self._prefilled[1:]
+        return self._prefilled[row][1:]
 
-    def add(self, current: Pass, feed: Feed, span: slice) -> None:
-        if feed.decodes:
-            del self._states[len(self._prefilled) + len(self._row.output) - 1 :]  # those of rejected drafts
-        else:
-            self._prefilled += feed.tokens
-        self._states += current.hidden[span].clone().unbind()
-
-    def before(self, start: int, count: int) -> torch.Tensor:
+    def before(self, row: int, start: int, count: int) -> torch.Tensor:
         """For these tokens of the lead and the output."""
-        return torch.stack(self._states[start : start + count])
+        return torch.stack(self._states[row][start : start + count])
 
+    def after_pass(self, current: Pass) -> None:
+        states = torch.cat(
+            [current.layer_inputs[layer].to(current.hidden) for layer in self._layers] or [current.hidden], -1
+        )
+        for feed, span in zip(current.feeds, current.spans, strict=True):
+            if feed.decodes:
+                self._verified[feed.row] = states[span]
+            else:
+                self._prefilled[feed.row] += feed.tokens
+                self._states[feed.row] += states[span].unbind()
 
-def record(current: Pass, states: Sequence[HiddenStates]) -> None:
-    for feed, span in zip(current.feeds, current.spans, strict=True):
-        states[feed.row].add(current, feed, span)
-
-
-def logit_divisor(config: object) -> float:
-    """Granite divides its logits after the output layer."""
-    return getattr(config, "logits_scaling", 1.0)
+    def observe(self, verdicts: Sequence[Verdict]) -> None:
+        for verdict in verdicts:
+            accepted = [0, *(node + 1 for node in verdict.path)][: len(verdict.committed)]
+            self._states[verdict.row.index] += self._verified.pop(verdict.row.index)[accepted].unbind()
 
 
 class EagleDrafter(NetworkDrafter):
-    def __init__(self, head: Head, target: Engine) -> None:
+    def __init__(self, network: PreTrainedModel, target: Engine, width: int) -> None:
         def load(source: ModelSource, device: Device) -> PreTrainedModel:
-            network = load_network(head, target.model.get_input_embeddings().weight)
-            for part in (network.model.embed_tokens, network.model.layers):
+            for part in (network.model.embed_tokens, network.model.layers, network.model.norm):
                 part.to(device.torch, source.dtype)
             network.model.rotary_emb.to(device.torch)  # its frequencies stay in float32
-            network.lm_head = target.model.get_output_embeddings()
-            self._fusion = network.model.embed_tokens
             return network
 
-        super().__init__(Engine(target.source, target.device, load), target)
-        self._divisor = logit_divisor(target.config)
+        self._input: HeadInput = network.model.embed_tokens
+        super().__init__(Engine(target.source, target.device, load), target, width)
 
     def begin(self, batch: Batch) -> None:
         super().begin(batch)
-        self._states = [HiddenStates(row) for row in batch.rows]
+        self._states = HiddenStates(len(batch.rows), self.layer_inputs)
+        self._predicted: dict[int, dict[Path, torch.Tensor]] = {}  # by row: its state after each node of the tree
+
+    def after_pass(self, current: Pass) -> None:
+        self._states.after_pass(current)
+
+    def observe(self, verdicts: Sequence[Verdict]) -> None:
+        self._states.observe(verdicts)
+        self._predicted = {}
 
     def end(self) -> None:
         super().end()
-        self._states, self._fusion.hidden = [], None
-
-    def after_pass(self, current: Pass) -> None:
-        record(current, self._states)
-
-    def _logits(self, current: Pass) -> torch.Tensor:
-        return current.logits / self._divisor
+        del self._states, self._predicted
+        self._input.hidden = None
 
     def _lead(self, row: Row) -> Sequence[int]:
-        return self._states[row.index].lead
+        return self._states.lead(row.index)
 
     def _read(self, feeds: Sequence[Feed]) -> Pass:
-        hidden = [self._states[feed.row].before(self._store.length(feed.row), len(feed.tokens)) for feed in feeds]
-        return self._run(feeds, torch.cat(hidden))
+        states = [self._states.before(feed.row, self._store.length(feed.row), len(feed.tokens)) for feed in feeds]
+        return self._run(feeds, self._input.from_model(torch.cat(states)))
 
     def _go_on(self, feeds: Sequence[Feed], previous: Pass) -> Pass:
         last = {feed.row: span.stop - 1 for feed, span in zip(previous.feeds, previous.spans, strict=True)}
         return self._run(feeds, previous.hidden[[last[feed.row] for feed in feeds]])
 
+    def _read_nodes(self, feeds: Sequence[Feed], paths: Mapping[int, Sequence[Path]]) -> Pass:
+        if feeds[0].parents is None:  # the roots
+            current = self._read(feeds)
+        else:
+            parents = [self._predicted[feed.row][path[:-1]] for feed in feeds for path in paths[feed.row]]
+            current = self._run(feeds, torch.stack(parents))
+        for feed, span in zip(current.feeds, current.spans, strict=True):
+            states = current.hidden[span][-len(paths[feed.row]) :].clone()
+            self._predicted.setdefault(feed.row, {}).update(zip(paths[feed.row], states, strict=True))
+        return current
+
     def _run(self, feeds: Sequence[Feed], hidden: torch.Tensor) -> Pass:
-        self._fusion.hidden = hidden
+        self._input.hidden = hidden
         return self._engine.forward(self._store, feeds)
 
     def _replay(self, row: Row, longest: int) -> list[int]:
@@ -101,6 +116,38 @@ class EagleDrafter(NetworkDrafter):
 
     def _chain(self, current: Pass) -> Iterator[int]:
         while True:
-            token = int(current.logits.argmax())
+            token = int(self._logits(current).argmax())
             yield token
             current = self._go_on([Feed(current.feeds[0].row, [token])], current)
+
+
+class Eagle1Drafter(EagleDrafter):
+    """Reads the model's final hidden states, and borrows its output layer."""
+
+    def __init__(self, head: Head, target: Engine, width: int) -> None:
+        network = eagle1.load_network(head, target.model.get_input_embeddings().weight)
+        network.lm_head = target.model.get_output_embeddings()
+        super().__init__(network, target, width)
+        self._divisor = eagle1.logit_divisor(target.config)
+
+    def _logits(self, current: Pass) -> torch.Tensor:
+        return current.logits / self._divisor
+
+
+class Eagle3Drafter(EagleDrafter):
+    """Reads several of the model's layers, and has an output layer of its own, over the commoner tokens."""
+
+    def __init__(self, head: Head, target: Engine, width: int) -> None:
+        layout = eagle3_layout(head.config, target.config.num_hidden_layers)
+        network = eagle3.load_network(head, layout, target.model.get_input_embeddings().weight)
+        network.lm_head.to(target.device.torch, target.dtype)
+        super().__init__(network, target, width)
+        self.layer_inputs = layout.layer_inputs
+        ids = eagle3.target_ids(head, layout)
+        self._ids = None if ids is None else ids.to(target.device.torch)
+
+    def _logits(self, current: Pass) -> torch.Tensor:
+        if self._ids is None:
+            return current.logits
+        logits = current.logits.new_full((len(current.logits), self._vocabulary), -torch.inf)
+        return logits.index_copy_(1, self._ids, current.logits)

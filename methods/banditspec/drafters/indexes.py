@@ -1,23 +1,43 @@
 """Indexes over one row's prompt and output, which guess how it goes on."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+from methods.banditspec.trees import Path
+
+MOST_FOLLOWERS = 8  # of one match
 _COUNTED_SUFFIXES = 16  # bounds the work for each token of a text that repeats itself endlessly
+_LONGEST_MATCH_CLASS = 5
 
 
-class Guess(NamedTuple):
-    token: int
-    matched: int  # how many tokens before it matched
-    votes: int = 1  # how often it followed that match
-    rivals: bool = False  # whether another token did too
+class Guesses(NamedTuple):
+    """The tokens that one piece of evidence suggests for one place."""
+
+    shares: Mapping[int, float]  # each token's share of the evidence, the largest first
+    kind: Hashable  # evidence of one kind is taken to be equally reliable
+    trust: float  # before anything is learnt: what it adds to the log-odds of a token that has all of it
+
+
+def match_guesses(source: Hashable, shares: Mapping[int, float], matched: int, occurrences: int) -> Guesses:
+    """What followed a match of this many tokens. A long or repeated match is a good sign."""
+    length_class, recurs = min(round(1.25 * math.log2(matched)), _LONGEST_MATCH_CLASS), occurrences > 1
+    return Guesses(shares, (source, length_class, recurs), 0.5 * length_class + 0.5 * recurs)
+
+
+def chain(guesses: Callable[[Path], Sequence[Guesses]]) -> Iterator[int]:
+    """The best guess, then the best if that was right, and so on. It may never end."""
+    path: Path = ()
+    while found := guesses(path):
+        yield (token := next(iter(found[0].shares)))
+        path = (*path, token)
 
 
 class Index(Protocol):
     def extend(self, tokens: Sequence[int]) -> None: ...
 
-    def continuation(self) -> Iterator[Guess]:
-        """Guesses, each made as if those before it were right. It may never end."""
+    def guesses(self, path: Path) -> Sequence[Guesses]:
+        """What may follow the text and then this path. The first are those that it trusts most."""
 
 
 class LookupIndex:
@@ -34,16 +54,14 @@ class LookupIndex:
                 self._followed_at[ngram] = len(self._text)
             self._text.append(token)
 
-    def continuation(self) -> Iterator[Guess]:
-        text = self._text
+    def guesses(self, path: Path) -> Sequence[Guesses]:
         ngram = next((ngram for ngram in self._last_ngrams() if ngram in self._followed_at), None)
         if ngram is None:
-            return
-        start, matched = self._followed_at[ngram], len(ngram)
-        while True:  # a copy that reaches the text's end goes on through its own tokens
-            for position in range(start, len(text)):
-                yield Guess(text[position], matched)
-                matched += 1
+            return []
+        text, start = self._text, self._followed_at[ngram]
+        # A copy that reaches the text's end goes on through its own tokens.
+        *copied, token = (text[start + offset % (len(text) - start)] for offset in range(len(path) + 1))
+        return [match_guesses("lookup", {token: 1.0}, len(ngram) + len(path), 1)] if tuple(copied) == path else []
 
     def _last_ngrams(self) -> list[tuple[int, ...]]:
         tail = tuple(self._text[-self._max_ngram :])
@@ -51,7 +69,7 @@ class LookupIndex:
 
 
 class SuffixIndex:
-    """A suffix automaton. Each guess is the commonest, then latest, follower of the longest suffix seen before."""
+    """A suffix automaton. It guesses the commonest, then latest, followers of the longest suffix seen before."""
 
     def __init__(self) -> None:
         # A state is the set of substrings that end at the same places.
@@ -60,23 +78,42 @@ class SuffixIndex:
         self._length = [0]  # of the longest substring
         self._seen = [(0, 0)]  # how often, and where last
         self._whole = 0
+        self._matches: dict[Path, tuple[int, int]] = {}
 
     def extend(self, tokens: Sequence[int]) -> None:
+        self._matches = {}
         for token in tokens:
             self._append(token)
 
-    def continuation(self) -> Iterator[Guess]:
-        state, matched = self._whole, self._length[self._whole]
-        while state:
-            followers = self._next[state]
-            if not followers:
-                state = self._shorter[state]
-                matched = self._length[state]
-                continue
-            token = max(followers, key=lambda token: self._seen[followers[token]])
-            state = followers[token]
-            yield Guess(token, matched, self._seen[state][0], len(followers) > 1)
-            matched += 1
+    def guesses(self, path: Path) -> Sequence[Guesses]:
+        """From the longest match, and then from the longest that is shorter and occurs at more places."""
+        state, matched = self._match(path)
+        if not state:
+            return []
+        guesses = [self._followers("longest suffix", state, matched)]
+        if shorter := self._shorter[state]:
+            guesses.append(self._followers("shorter suffix", shorter, self._length[shorter])._replace(trust=0.0))
+        return guesses
+
+    def _followers(self, source: str, state: int, matched: int) -> Guesses:
+        seen = sorted([(self._seen[after], token) for token, after in self._next[state].items()], reverse=True)
+        total = sum([count for (count, _), _ in seen])
+        shares = {token: count / total for (count, _), token in seen[:MOST_FOLLOWERS]}
+        return match_guesses(source, shares, matched, total)
+
+    def _match(self, path: Path) -> tuple[int, int]:
+        """The state and length of the longest suffix, of the text and then the path, that the text goes on from."""
+        if path in self._matches:
+            return self._matches[path]
+        state, matched = self._match(path[:-1]) if path else (self._whole, self._length[self._whole])
+        if path:
+            while state and path[-1] not in self._next[state]:
+                matched = self._length[state := self._shorter[state]]
+            state, matched = self._next[state].get(path[-1], 0), matched + 1
+        while state and not self._next[state]:
+            matched = self._length[state := self._shorter[state]]
+        self._matches[path] = state, matched if state else 0
+        return self._matches[path]
 
     def _append(self, token: int) -> None:
         following, shorter, length = self._next, self._shorter, self._length

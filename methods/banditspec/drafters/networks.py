@@ -1,6 +1,9 @@
 """Drafters that run a network in an engine of their own. They read what they missed only when next played."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from heapq import nlargest
 from random import Random
 
 import torch
@@ -8,9 +11,14 @@ import torch.nn.functional as F
 
 from harness.core.digest import derived_seed
 from harness.engine import Batch, Draft, Engine, Feed, Pass, Row
-from methods.banditspec.drafters.base import Drafter
+from methods.banditspec.arms import Arm
+from methods.banditspec.drafters.base import Drafter, room
+from methods.banditspec.drafters.indexes import Guesses
+from methods.banditspec.drafters.logits import top_tokens
+from methods.banditspec.trees import Node, Path, Tree, parents_of
 
 _MOST_PACKED = 64  # a row with more to read does so alone
+_MOST_BEFORE_NODES = 16  # after more unread tokens, whose logits would go to waste, a step reads the root alone
 _CHUNK = 2048
 _REPLAY_CHUNK = 128  # tokens whose logits are held at once
 
@@ -18,13 +26,17 @@ _REPLAY_CHUNK = 128  # tokens whose logits are held at once
 class NetworkDrafter(Drafter):
     """Between rounds its store holds only committed tokens."""
 
-    def __init__(self, engine: Engine, target: Engine) -> None:
+    reads_ahead = False  # whether it can read a node in the same step as the node's parent
+
+    def __init__(self, engine: Engine, target: Engine, width: int) -> None:
+        self.width = width  # the most nodes that a step reads for a row, and the children that each gets
         self._engine = engine
         self._vocabulary = target.config.vocab_size
+        self._nodes: dict[int, dict[Path, Guesses]] = {}  # by row: what it has read of a tree, in the store's order
 
     def begin(self, batch: Batch) -> None:
-        self._sampling = batch.sampling
-        self._store = self._engine.new_store([len(r.request.prompt) + r.request.max_new_tokens for r in batch.rows])
+        self._sampling, self.draws = batch.sampling, not batch.sampling.greedy
+        self._store = self._engine.new_store([row.text_length for row in batch.rows])
         self._randoms = [Random(derived_seed("drafter", row.request.seed)) for row in batch.rows]
 
     def retire(self, row: Row) -> None:
@@ -36,7 +48,9 @@ class NetworkDrafter(Drafter):
     def backlog(self, rows: Sequence[Row]) -> int:
         return sum(len(self._lead(row)) + len(row.output) - self._store.length(row.index) for row in rows)
 
-    def draft(self, rows: Sequence[Row], lengths: Sequence[int]) -> list[Draft]:
+    # Chains
+
+    def chains(self, rows: Sequence[Row], lengths: Sequence[int]) -> list[Draft]:
         wanted = {row.index: length for row, length in zip(rows, lengths, strict=True)}
         tokens: dict[int, list[int]] = {index: [] for index in wanted}
         offered: dict[int, list[torch.Tensor]] = {index: [] for index in wanted}
@@ -58,11 +72,86 @@ class NetworkDrafter(Drafter):
             self._store.rollback(index, length - 1)
         return [Draft(tokens[index], torch.stack(offered[index]) if offered[index] else None) for index in wanted]
 
-    def replay(self, row: Row, longest: int) -> list[int] | None:
-        if not self._sampling.greedy:
-            return None  # the output does not show what would have become of drafts drawn at random
+    # Trees
+
+    @contextmanager
+    def growing(self) -> Iterator[None]:
+        """Within it, `explore` reads nodes and `guesses` knows their children."""
+        try:
+            yield
+        finally:
+            for index, nodes in self._nodes.items():
+                self._store.rollback(index, len(nodes) - 1)  # the root is a committed token
+            self._nodes = {}
+
+    def guesses(self, row: Row, path: Path) -> Sequence[Guesses]:
+        found = self._nodes.get(row.index, {}).get(path)
+        return [found] if found else []
+
+    def frontier(self, row: Row, candidates: Tree) -> Tree:
+        """The first of these nodes that one step can read. A row's first step starts with the root."""
+        read = self._nodes.get(row.index, {})
+        frontier = [] if read else [Node((), 1.0)]
+        reads_ahead = self.reads_ahead and (read or self.backlog([row]) <= _MOST_BEFORE_NODES)
+        frontier += [node for node in candidates if node.path not in read and (reads_ahead or node.path[:-1] in read)]
+        return frontier[: self.width]
+
+    def explore(self, frontiers: Mapping[Row, Tree]) -> None:
+        """One step: a pass over these nodes, for rows that are all at their first step or all past it."""
+        paths = {row.index: [node.path for node in frontier] for row, frontier in frontiers.items()}
+        current = self._read_nodes([self._tree_feed(row, paths[row.index]) for row in frontiers], paths)
+        lines = [
+            line
+            for feed, span in zip(current.feeds, current.logit_spans, strict=True)
+            for line in range(span.stop - len(paths[feed.row]), span.stop)
+        ]
+        children = iter(top_tokens(self._logits(current)[lines], self.width))
+        for index, read in paths.items():
+            self._nodes.setdefault(index, {}).update({path: Guesses(next(children), "network", 3.0) for path in read})
+
+    def trees(self, rows: Sequence[Row], arm: Arm) -> list[Tree]:
+        """EAGLE-2's tree (Li et al., 2024): expand each level's likeliest nodes, then keep the likeliest of all."""
+        frontiers: dict[Row, Tree] = {row: [Node((), 1.0)] for row in rows}
+        with self.growing():
+            for level in range(arm.length):
+                frontiers = {row: nodes for row, nodes in frontiers.items() if nodes and level < room(row)}
+                if not frontiers:
+                    break
+                self.explore(frontiers)
+                frontiers = {row: self._likeliest_children(row, nodes, arm) for row, nodes in frontiers.items()}
+            return super().trees(rows, arm)
+
+    def _likeliest_children(self, row: Row, parents: Tree, arm: Arm) -> Tree:
+        children = (
+            Node((*path, token), chance * share)
+            for path, chance in parents
+            for token, share in self._shares(row, path).items()
+        )
+        return nlargest(min(self.width, arm.nodes), children, key=lambda node: node.chance)
+
+    def _tree_feed(self, row: Row, paths: Sequence[Path]) -> Feed:
+        tokens = [path[-1] for path in paths if path]
+        if read := self._nodes.get(row.index):
+            return Feed(row.index, tokens, parents=parents_of([*read, *paths][1:]), decodes=True)
+        unread = self._last_unread(row, len(row.output))
+        if not tokens:
+            return unread
+        count = len(unread.tokens)
+        parents = [*range(-1, count - 1), *(count + parent for parent in parents_of(paths[1:]))]
+        return Feed(row.index, [*unread.tokens, *tokens], parents=parents, decodes=True)
+
+    # Hindsight
+
+    def rewind(self, row: Row) -> None:
         self._store.rollback(row.index, self._store.length(row.index) - len(self._lead(row)))
+
+    def replay(self, row: Row, longest: int) -> list[int] | None:
+        if self.draws:
+            return None  # the output does not show what would have become of drafts drawn at random
+        self.rewind(row)
         return self._replay(row, longest)
+
+    # Running the network
 
     def _last_unread(self, row: Row, done: int) -> Feed:
         """Reads on towards the `done`-th token of the output, and returns the last stretch, still to be read."""
@@ -90,6 +179,10 @@ class NetworkDrafter(Drafter):
         """A pass over the tokens just drafted from `previous`."""
         raise NotImplementedError
 
+    def _read_nodes(self, feeds: Sequence[Feed], paths: Mapping[int, Sequence[Path]]) -> Pass:
+        """A pass whose feeds end in these nodes, by row."""
+        raise NotImplementedError
+
     def _replay(self, row: Row, longest: int) -> list[int]:
         raise NotImplementedError
 
@@ -97,14 +190,19 @@ class NetworkDrafter(Drafter):
 class ModelDrafter(NetworkDrafter):
     """A smaller model with the same tokenizer."""
 
+    reads_ahead = True
+
     def _lead(self, row: Row) -> Sequence[int]:
         return row.request.prompt
 
     def _read(self, feeds: Sequence[Feed]) -> Pass:
-        return self._engine.forward(self._store, [self._known(feed) for feed in feeds])
+        return self._engine.forward(self._store, [self._known(feed) for feed in feeds], "decode")
 
     def _go_on(self, feeds: Sequence[Feed], previous: Pass) -> Pass:
-        return self._engine.forward(self._store, feeds)
+        return self._read(feeds)
+
+    def _read_nodes(self, feeds: Sequence[Feed], paths: Mapping[int, Sequence[Path]]) -> Pass:
+        return self._read(feeds)
 
     def _replay(self, row: Row, longest: int) -> list[int]:
         """Accepted drafts equal the output, so one pass over the output shows them all."""
@@ -121,4 +219,4 @@ class ModelDrafter(NetworkDrafter):
     def _known(self, feed: Feed) -> Feed:
         """The larger model may emit one of its padding rows, which this one lacks."""
         last = self._engine.config.vocab_size - 1
-        return Feed(feed.row, [min(token, last) for token in feed.tokens])
+        return replace(feed, tokens=[min(token, last) for token in feed.tokens])

@@ -4,35 +4,33 @@ import hashlib
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from harness.core.errors import require
+from harness.core.errors import UserError, require
 from harness.core.models import ModelConfig, ModelFacts, resolve_model
+from harness.core.pretrained.files import ModelFiles
 from harness.data.rows import read_rows
+from methods.banditspec.heads import layouts
+from methods.banditspec.knobs import Knobs
 
-if TYPE_CHECKING:
-    from methods.banditspec import BanditSpec
-
-HEAD_FORMAT = 1
-HEAD_FORMAT_KEY = "harness_eagle_format"
-HEAD_WEIGHTS = "model.safetensors"
 _LARGEST_CORPUS_BYTES = 512 << 20
 # Models that share a tokenizer may pad their embeddings differently: Qwen2 has 151,936 rows or 152,064.
 _MOST_PADDING = 256
 
 
-def check(knobs: "BanditSpec", target: ModelFacts) -> None:
+def check(knobs: Knobs, target: ModelFacts) -> None:
     if "model" in knobs.drafters:
-        own, wanted = _setting(draft_model_facts(knobs), "vocab_size"), _setting(target, "vocab_size")
+        own, wanted = (facts.text_config.get("vocab_size") for facts in (draft_model_facts(knobs), target))
         require(
             not (own and wanted) or abs(own - wanted) <= _MOST_PADDING,
             f"banditspec.draft_model {knobs.draft_model} has another vocabulary: {own} tokens, and the model {wanted}",
         )
     if "eagle" in knobs.drafters:
         check_head(str(knobs.eagle_head), head_facts(knobs), target)
+        head_files(knobs)
 
 
-def identities(knobs: "BanditSpec") -> dict[str, Any]:
+def identities(knobs: Knobs) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if "corpus" in knobs.drafters:
         path = Path(str(knobs.corpus)).expanduser()
@@ -44,35 +42,43 @@ def identities(knobs: "BanditSpec") -> dict[str, Any]:
     return found
 
 
-def draft_model_facts(knobs: "BanditSpec") -> ModelFacts:
+def draft_model_facts(knobs: Knobs) -> ModelFacts:
     return resolve_model(ModelConfig(str(knobs.draft_model), knobs.draft_revision))
 
 
-def head_facts(knobs: "BanditSpec") -> ModelFacts:
+def head_facts(knobs: Knobs) -> ModelFacts:
     return resolve_model(ModelConfig(str(knobs.eagle_head), knobs.eagle_revision))
 
 
 def check_head(name: str, head: ModelFacts, target: ModelFacts) -> None:
-    version = head.config.get(HEAD_FORMAT_KEY, HEAD_FORMAT)
+    version = head.config.get(layouts.FORMAT_KEY, layouts.EAGLE1_FORMAT)
     require(
-        version == HEAD_FORMAT,
-        f"the EAGLE head {name} has format {version}, and this harness reads format {HEAD_FORMAT}: upgrade harness",
+        version in (layouts.EAGLE1_FORMAT, layouts.EAGLE3_FORMAT),
+        f"the EAGLE head {name} has format {version}, and this harness reads formats up to {layouts.EAGLE3_FORMAT}: "
+        "upgrade harness",
     )
-    require("draft_vocab_size" not in head.config, f"{name} is an EAGLE-3 head: only EAGLE-1 and EAGLE-2 heads load")
+    sizes = layouts.decoder_shape(head.config)
+    if layouts.is_eagle3(head.config) and target.layers:
+        sizes["hidden_size"] = layouts.eagle3_layout(head.config, target.layers).target_hidden_size
     for key, cause in (("vocab_size", "has another vocabulary"), ("hidden_size", "was made for another model")):
-        own, wanted = _setting(head, key), _setting(target, key)
+        own, wanted = sizes.get(key), target.text_config.get(key)
         require(wanted in (None, own), f"the EAGLE head {name} {cause}: its {key} is {own}, and the model's {wanted}")
-    if Path(name).expanduser().is_dir():
-        require_head_weights(name, Path(name).expanduser())
 
 
-def require_head_weights(name: str, folder: Path) -> None:
-    require(
-        (folder / HEAD_WEIGHTS).is_file(),
-        f"the EAGLE head {name} has no {HEAD_WEIGHTS}, and pytorch_model.bin is a pickle, which harness never reads: "
-        f"convert it with safetensors.torch.save_file(torch.load('pytorch_model.bin'), '{HEAD_WEIGHTS}') "
-        f"and give the folder that holds the result and config.json",
-    )
+def head_files(knobs: Knobs) -> ModelFiles:
+    """What holds the head's safetensors weights: the head itself, or the hub's conversion of it."""
+    name = str(knobs.eagle_head)
+    files = ModelFiles(name, knobs.eagle_revision, role="EAGLE head")
+    if layouts.WEIGHTS in files.names:
+        return files
+    require(layouts.PICKLED_WEIGHTS in files.names, f"the EAGLE head {name} has no {layouts.WEIGHTS}")
+    try:
+        return files.with_safetensors()
+    except UserError as error:
+        raise UserError(
+            f"the EAGLE head {name} has only {layouts.PICKLED_WEIGHTS}, a pickle, which a run never reads: "
+            f"run `harness convert-drafter {name} -o FOLDER`, and give banditspec.eagle_head=FOLDER"
+        ) from error
 
 
 def corpus_texts(path: Path, column: str) -> Iterator[str]:
@@ -95,7 +101,3 @@ def _corpus_digest(path: Path, column: str, _changed_ns: int) -> str:
     for text in corpus_texts(path, column):
         hashed.update(text.encode() + b"\0")
     return hashed.hexdigest()
-
-
-def _setting(facts: ModelFacts, key: str) -> Any:
-    return facts.config.get("text_config", facts.config).get(key)

@@ -1,83 +1,86 @@
 """How likely a drafted token is to be accepted, given that those before it were."""
 
 import math
-from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 
-from methods.banditspec.drafters.indexes import Guess
+from methods.banditspec.drafters.indexes import Guesses
 
-_MATCH_CLASSES = (1, 2, 3, 5, 8, 15)
-_PRIOR_WEIGHT = 4.0  # observations
-_SHARED_WEIGHT = 16.0  # what all requests have shown counts as this many of the row's own observations
+_BASE_LOG_ODDS = -3.0  # of a guess against all the tokens that nobody guessed
+_FEATURE_SCALE = 3.0  # of a share's logarithm
+_LEAST_SHARE = 1e-3
+_LEARNING_RATE = 0.3
+_LONGEST_MEMORY = 400.0  # bounds AdaGrad's sums, so that the weights never stop following the workload
 _OPTIMISM = 0.3
 
 
-class _Tally:
+@dataclass(slots=True)
+class _Weight:
+    value: float
+    squares: float = 1.0  # of its gradients so far
+
+    def climb(self, gradient: float) -> None:
+        self.squares = min(self.squares + gradient**2, _LONGEST_MEMORY)
+        self.value += _LEARNING_RATE * gradient / math.sqrt(self.squares)
+
+
+class GuessChances:
+    """A multinomial logit over the tokens guessed for one place, learnt online with AdaGrad.
+
+    Each piece of evidence adds to the log-odds of its tokens: a weight for its kind, and another times the logarithm
+    of the token's share. So drafters that agree strengthen one another, and rival tokens weaken one another.
+    """
+
     def __init__(self) -> None:
-        self.tried: Counter[Hashable] = Counter()
-        self._accepted: Counter[Hashable] = Counter()
+        self._weights: dict[Hashable, tuple[_Weight, _Weight]] = {}
 
-    def add(self, kind: Hashable, accepted: bool) -> None:
-        self.tried[kind] += 1
-        self._accepted[kind] += accepted
+    def of(self, evidence: Sequence[Guesses]) -> dict[int, float]:
+        log_odds: dict[int, float] = {}
+        for shares, kind, trust in evidence:
+            if kind not in self._weights:
+                self._weights[kind] = _Weight(trust), _Weight(1.0 + trust / 2)
+            level, slope = (weight.value for weight in self._weights[kind])
+            for token, share in shares.items():
+                log_odds[token] = log_odds.get(token, _BASE_LOG_ODDS) + level + slope * _strength(share)
+        odds = {token: math.exp(value) for token, value in log_odds.items()}
+        total = 1 + sum(odds.values())
+        return {token: value / total for token, value in odds.items()}
 
-    def rate(self, kind: Hashable, prior: float, weight: float) -> float:
-        return (self._accepted.get(kind, 0) + prior * weight) / (self.tried.get(kind, 0) + weight)
-
-
-class GuessRates:
-    """For a free drafter: by the evidence for the guess, over all requests and then within the row."""
-
-    def __init__(self) -> None:
-        self._shared = _Tally()
-        self._rows: defaultdict[int, _Tally] = defaultdict(_Tally)
-
-    def begin(self) -> None:
-        self._rows.clear()
-
-    def chances(self, row: int, guesses: Sequence[Guess]) -> list[float]:
-        own, chances = self._rows[row], []
-        for guess in guesses:
-            kind = _kind(guess)
-            shared = self._shared.rate(kind, _prior(guess), _PRIOR_WEIGHT)
-            chances.append(own.rate(kind, shared, _SHARED_WEIGHT))
-        return chances
-
-    def learn(self, row: int, guesses: Sequence[Guess], committed: Sequence[int]) -> None:
-        """The committed tokens show what would have become of the guesses, whichever arm was played."""
-        for guess, token in zip(guesses, committed, strict=False):
-            for tally in (self._shared, self._rows[row]):
-                tally.add(_kind(guess), guess.token == token)
-            if guess.token != token:
-                break
+    def learn(self, evidence: Sequence[Guesses], actual: int) -> None:
+        chances = self.of(evidence)
+        for shares, kind, _ in evidence:
+            errors = [((token == actual) - chances[token], share) for token, share in shares.items()]
+            level, slope = self._weights[kind]
+            level.climb(sum([error for error, _ in errors]))
+            slope.climb(sum([error * _strength(share) for error, share in errors]))
 
 
-def _kind(guess: Guess) -> Hashable:
-    return bisect_left(_MATCH_CLASSES, guess.matched), guess.votes > 1, guess.rivals
+def _strength(share: float) -> float:
+    """From 1 for all of the evidence, through 0 for a twentieth of it."""
+    return 1 + math.log(share + _LEAST_SHARE) / _FEATURE_SCALE
 
 
-def _prior(guess: Guess) -> float:
-    """Before anything is learnt: a long or repeated match is a good sign, and a disputed one a bad sign."""
-    strength = guess.matched + 3 * (guess.votes > 1)
-    return 0.2 if guess.rivals else strength / (strength + 2)
+def optimism(rounds: int, tries: float) -> float:
+    """A confidence bound's margin, so that what began badly is tried again, ever more seldom."""
+    return _OPTIMISM * math.sqrt(math.log(rounds + 1) / (tries + 1))
 
 
 class DepthRates:
-    """For a drafter that must be played to be known: by depth. A round informs every shorter length too."""
+    """For a chain that must be played to be known: by depth. A round informs every shorter length too."""
 
     def __init__(self) -> None:
-        self._tally = _Tally()
+        self._tried: Counter[int] = Counter()
+        self._accepted: Counter[int] = Counter()
 
     def chances(self, length: int, rounds: int) -> list[float]:
-        """Upper confidence bounds, so that a drafter which began badly is tried again, ever more seldom."""
+        """Upper confidence bounds. The rate at one depth counts as one observation of the next."""
         chances, rate = [], 1.0
         for depth in range(length):
-            rate = self._tally.rate(depth, rate, 1.0)
-            bonus = _OPTIMISM * math.sqrt(math.log(rounds + 1) / (self._tally.tried[depth] + 1))
-            chances.append(min(rate + bonus, 1.0))
+            rate = (self._accepted[depth] + rate) / (self._tried[depth] + 1)
+            chances.append(min(rate + optimism(rounds, self._tried[depth]), 1.0))
         return chances
 
     def learn(self, drafted: int, accepted: int) -> None:
-        for depth in range(min(accepted + 1, drafted)):
-            self._tally.add(depth, depth < accepted)
+        self._tried.update(range(min(accepted + 1, drafted)))
+        self._accepted.update(range(accepted))

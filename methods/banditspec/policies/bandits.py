@@ -4,14 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from random import Random
 from statistics import fmean
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from harness.core.digest import derived_seed
+from harness.engine import Row
 from methods.banditspec.arms import Arm
-from methods.banditspec.policies.base import Policy, Round
-
-if TYPE_CHECKING:
-    from harness.engine import Row
+from methods.banditspec.policies.base import Choice, Policy, Round
 
 
 class Bandit(Protocol):
@@ -72,8 +70,8 @@ class Fixed(Policy):
     def __init__(self, arm: Arm) -> None:
         self._arm = arm
 
-    def choose(self, rows: Sequence["Row"]) -> list[Arm]:
-        return [self._arm] * len(rows)
+    def choose(self, rows: Sequence[Row]) -> Choice:
+        return Choice([self._arm] * len(rows))
 
 
 class BanditPolicy(Policy):
@@ -83,16 +81,18 @@ class BanditPolicy(Policy):
         self._arms, self._new_bandit, self._timed = arms, new_bandit, timed
         self._longest = max(1, *(arm.length for arm in arms))
 
-    def begin(self, rows: Sequence["Row"]) -> None:
+    def begin(self, rows: Sequence[Row]) -> None:
         random = Random(derived_seed("bandit", [row.request.seed for row in rows]))
         self._bandit = self._new_bandit(len(self._arms), self._longest, random)
         self._fastest_s = math.inf
 
-    def choose(self, rows: Sequence["Row"]) -> list[Arm]:
+    def choose(self, rows: Sequence[Row]) -> Choice:
         self._picked = self._bandit.pick()
-        return [self._arms[self._picked]] * len(rows)
+        return Choice([self._arms[self._picked]] * len(rows))
 
     def learn(self, played: Round) -> None:
+        if self._timed and played.with_prompts:
+            return
         reward = fmean(len(verdict.committed) for verdict in played.verdicts)
         if self._timed:
             # As a share of the best imaginable: every draft accepted, in the time of the fastest pass so far.

@@ -17,6 +17,7 @@ _STALL_SHARE = 0.5  # of a delay, counted as further noise: a machine stalls, bu
 _OPTIMISM = 0.5  # standard deviations
 _WARM_BACKLOG = 16  # tokens a row that a drafter reads along with its first step, at no cost worth counting
 _DRAFT_MEMORY = 8  # rounds
+_HORIZON = 64  # the most rounds over which catching up is expected to pay off
 _DRAFT_DISCOUNT = 0.9  # for each batch, so that a drafter which was slow once is tried again
 
 
@@ -36,18 +37,22 @@ class VerifyCost:
     def begin(self) -> None:
         self._covariance[0, 0] += _LEVEL_JUMP**2
 
-    def relative(self, tokens: np.ndarray) -> np.ndarray:
-        """Times, in those of the last pass. Sizes seldom tried look cheaper, so that they are tried."""
-        change = _features(tokens) - self._last
+    def curve(self, rows: int, most_drafts: int) -> np.ndarray:
+        """The time of a pass with 0, 1, ... drafts in all, in passes without any.
+
+        Sizes that are seldom tried look cheaper, so that they are tried.
+        """
+        sizes = np.arange(rows, rows * 2 + most_drafts, rows)
+        change = _features(sizes) - self._last
         doubt = np.sqrt(np.maximum((change @ self._covariance * change).sum(axis=1), 0))
         expected = change @ self._mean
         # Fewer tokens never cost more, whatever the noise says.
-        expected = np.where(tokens[:, None] <= tokens, expected, np.inf).min(axis=1)
-        return np.exp(expected - _OPTIMISM * doubt)
+        hoped = np.minimum.accumulate(expected[::-1])[::-1] - expected[0] - _OPTIMISM * doubt
+        return np.interp(rows + np.arange(most_drafts + 1), sizes, np.exp(hoped))
 
-    def last_s(self) -> float:
-        """The last pass's time, less its noise."""
-        return math.exp(self._last @ self._mean)
+    def plain_s(self, rows: int) -> float:
+        """The time of a pass without drafts."""
+        return math.exp(_features(np.array([rows]))[0] @ self._mean)
 
     def learn(self, tokens: int, seconds: float) -> None:
         self._last = features = _features(np.array([tokens]))[0]
@@ -67,11 +72,11 @@ def _features(tokens: np.ndarray) -> np.ndarray:
 
 
 class DraftCost:
-    """A network drafter's times, in passes of the model. What has not been measured yet looks free."""
+    """A network drafter's times, in the model's passes without drafts. What has not been measured yet looks free."""
 
     def __init__(self) -> None:
-        self._step = _Recent()
-        self._token = _Recent()
+        self._step = Recent(_DRAFT_MEMORY)
+        self._token = Recent(_DRAFT_MEMORY)
 
     def begin(self) -> None:
         self._step.doubt()
@@ -80,20 +85,22 @@ class DraftCost:
     def step(self) -> float:
         return self._step.value
 
-    def catching_up(self, backlog: int, rows: int) -> float:
-        return self._token.value * max(backlog - _WARM_BACKLOG * rows, 0)
+    def catching_up(self, backlog: int, rows: int, rounds_left: float) -> float:
+        """A round's share of the time that it takes to read the backlog."""
+        return self._token.value * max(backlog - _WARM_BACKLOG * rows, 0) / min(max(rounds_left, 1), _HORIZON)
 
     def learn(self, steps: int, backlog: int, rows: int, passes: float) -> None:
-        if (unread := backlog - _WARM_BACKLOG * rows) > 0:
-            self._token.add(max(passes - steps * self.step(), 0), unread)
-        else:
+        if (unread := backlog - _WARM_BACKLOG * rows) <= 0:
             self._step.add(passes, steps)
+        elif self.step():  # until then, the steps' share of the time is unknown
+            self._token.add(max(passes - steps * self.step(), 0), unread)
 
 
-class _Recent:
+class Recent:
     """A ratio of sums in which old terms fade."""
 
-    def __init__(self) -> None:
+    def __init__(self, memory: int) -> None:
+        self._kept = 1 - 1 / memory
         self._top = self._bottom = self.value = 0.0
 
     def doubt(self) -> None:
@@ -101,6 +108,5 @@ class _Recent:
         self._top, self._bottom, self.value = self._top / 2, self._bottom / 2, self.value * _DRAFT_DISCOUNT
 
     def add(self, top: float, bottom: float) -> None:
-        kept = 1 - 1 / _DRAFT_MEMORY
-        self._top, self._bottom = self._top * kept + top, self._bottom * kept + bottom
+        self._top, self._bottom = self._top * self._kept + top, self._bottom * self._kept + bottom
         self.value = self._top / self._bottom

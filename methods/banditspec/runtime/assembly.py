@@ -6,15 +6,17 @@ from functools import partial
 from pathlib import Path
 
 from harness.core.errors import require
-from harness.core.models import ModelConfig
 from harness.engine import Engine, ModelSource
-from methods.banditspec import BanditSpec, sources
-from methods.banditspec.drafters.base import Drafter, FreeDrafter
+from methods.banditspec.drafters import sources
+from methods.banditspec.drafters.base import Drafter, TextDrafter
 from methods.banditspec.drafters.corpus import Corpus, CorpusIndex
-from methods.banditspec.drafters.eagle import EagleDrafter
-from methods.banditspec.drafters.head import read_head
+from methods.banditspec.drafters.eagle import Eagle1Drafter, Eagle3Drafter
 from methods.banditspec.drafters.indexes import LookupIndex, SuffixIndex
 from methods.banditspec.drafters.networks import ModelDrafter
+from methods.banditspec.drafters.recyclers import Recall, TokenRecycling
+from methods.banditspec.heads.folder import read_head
+from methods.banditspec.heads.layouts import is_eagle3
+from methods.banditspec.knobs import Knobs
 from methods.banditspec.policies.bandits import BanditPolicy, Exp3Spec, Fixed, UcbSpec
 from methods.banditspec.policies.base import Policy
 from methods.banditspec.policies.informed import Informed
@@ -22,15 +24,15 @@ from methods.banditspec.policies.quota import Quota
 from methods.banditspec.runtime.speculator import Speculator
 
 
-def assemble(knobs: BanditSpec, engine: Engine) -> Speculator:
+def assemble(knobs: Knobs, engine: Engine) -> Speculator:
     drafters = {name: _drafter(name, knobs, engine) for name in knobs.drafters}
     new_quota = None
     if knobs.quota is not None:
         new_quota = partial(Quota, knobs.quota, knobs.exploration_weight, knobs.gamma_from_quota)
-    return Speculator(knobs.arm_set, drafters, partial(_policy, knobs, drafters), new_quota)
+    return Speculator(knobs.arm_set, drafters, partial(_policy, knobs, drafters), new_quota, knobs.remember)
 
 
-def _policy(knobs: BanditSpec, drafters: Mapping[str, Drafter]) -> Policy:
+def _policy(knobs: Knobs, drafters: Mapping[str, Drafter]) -> Policy:
     arms, timed = knobs.arm_set, knobs.reward_in_force == "throughput"
     match knobs.policy:
         case "fixed":
@@ -39,34 +41,37 @@ def _policy(knobs: BanditSpec, drafters: Mapping[str, Drafter]) -> Policy:
             return BanditPolicy(arms, lambda count, longest, _: UcbSpec(count, longest, knobs.delta), timed)
         case "exp3":
             return BanditPolicy(arms, Exp3Spec, timed)
-    return Informed(arms, drafters, timed, knobs.remember, knobs.quota)
+    return Informed(arms, drafters, timed, knobs.quota)
 
 
-def _drafter(name: str, knobs: BanditSpec, engine: Engine) -> Drafter:
+def _drafter(name: str, knobs: Knobs, engine: Engine) -> Drafter:
     match name:
         case "lookup":
-            return FreeDrafter(partial(LookupIndex, knobs.max_ngram))
+            return TextDrafter(partial(LookupIndex, knobs.max_ngram))
         case "suffix":
-            return FreeDrafter(SuffixIndex)
+            return TextDrafter(SuffixIndex)
         case "corpus":
             texts = sources.corpus_texts(Path(str(knobs.corpus)).expanduser(), knobs.corpus_column)
             encode = partial(engine.source.tokenizer.encode, add_special_tokens=False, verbose=False)
-            return FreeDrafter(partial(CorpusIndex, Corpus(map(encode, texts))))
+            return TextDrafter(partial(CorpusIndex, Corpus(map(encode, texts))))
+        case "recycling":
+            return TokenRecycling()
+        case "recall":
+            return Recall()
         case "model":
-            return ModelDrafter(_smaller_engine(knobs, engine), engine)
-    facts = sources.head_facts(knobs)
-    folder = ModelSource(ModelConfig(str(knobs.eagle_head), facts.revision)).checkpoint_folder()
-    sources.require_head_weights(str(knobs.eagle_head), folder)
-    return EagleDrafter(read_head(folder, facts.config), engine)
+            return ModelDrafter(_smaller_engine(knobs, engine), engine, knobs.tree_width)
+    head = read_head(sources.head_files(knobs).download_weights(), sources.head_facts(knobs).config)
+    return (Eagle3Drafter if is_eagle3(head.config) else Eagle1Drafter)(head, engine, knobs.tree_width)
 
 
-def _smaller_engine(knobs: BanditSpec, target: Engine) -> Engine:
+def _smaller_engine(knobs: Knobs, target: Engine) -> Engine:
     settings = replace(
         target.source.settings,
         id=str(knobs.draft_model),
         revision=sources.draft_model_facts(knobs).revision,
         tokenizer=None,
         overrides={},
+        adapter=None,
     )
     source = ModelSource(settings, str(target.dtype).removeprefix("torch."))
     require(

@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 
 from harness.engine import Row, Verdict
-from methods.banditspec.arms import Arm
+from methods.banditspec.arms import RECYCLERS, Arm
 from methods.banditspec.drafters.base import Drafter
 
 
@@ -28,7 +29,7 @@ class Ledger:
         rounds, tokens = self.plays.total(), len(row.output) - 1  # the first token comes from prefill
         row.mark_active(self.drafted > 0)
         row.figures["rounds"] = rounds
-        row.figures |= {f"plays_{str(arm).replace(':', '_')}": self.plays[arm] for arm in arms}
+        row.figures |= {f"plays_{arm}".replace(":", "_").replace("+", "_"): self.plays[arm] for arm in arms}
         if not rounds:
             return
         row.ratios["mean_accepted_tokens"] = tokens, rounds
@@ -47,17 +48,40 @@ class Ledger:
 
 def fixed_rounds(row: Row, arms: Sequence[Arm], drafters: Mapping[str, Drafter]) -> dict[Arm, int] | None:
     """The rounds in which each arm alone would have written the row's output. None unless known for all."""
+    rivals = [rival for arm in arms for rival in _fixed_rivals(arm)]
+    if any(arm.drafter in RECYCLERS for arm in rivals):
+        return None  # what they draft depends on what was verified before
     runs = {}
-    for name, drafter in drafters.items():
-        replayed = drafter.replay(row, max(arm.length for arm in arms if arm.drafter == name))
+    for name, longest in dict(sorted(arm[:2] for arm in rivals if arm.length and not arm.nodes)).items():
+        replayed = drafters[name].replay(row, longest)
         if replayed is None:
             return None
         runs[name] = replayed
-    tokens = len(row.output) - 1
-    return {arm: _rounds(runs[arm.drafter], arm.length) if arm.length else tokens for arm in arms}
+    rounds = {}
+    for arm in rivals:
+        if arm.nodes:
+            rounds[arm] = _tree_rounds(row, arm, drafters[arm.drafter])
+        else:
+            rounds[arm] = _chain_rounds(runs[arm.drafter], arm.length) if arm.length else len(row.output) - 1
+    return rounds
 
 
-def _rounds(runs: Sequence[int], length: int) -> int:
+def _fixed_rivals(arm: Arm) -> list[Arm]:
+    """No fixed policy plays a merged tree, so the longest chains that it can hold stand in for it."""
+    return [Arm(name, arm.length) for name in arm.drafters if name not in RECYCLERS] if arm.is_merged else [arm]
+
+
+def _tree_rounds(row: Row, arm: Arm, drafter: Drafter) -> int:
+    drafter.rewind(row)
+    earlier, rounds, done = copy(row), 0, 1
+    while done < len(row.output):
+        earlier.output, rest = row.output[:done], tuple(row.output[done : done + arm.length])
+        (tree,) = drafter.trees([earlier], arm)
+        rounds, done = rounds + 1, done + 1 + sum(node.path == rest[: len(node.path)] for node in tree)
+    return rounds
+
+
+def _chain_rounds(runs: Sequence[int], length: int) -> int:
     rounds = done = 0
     while done < len(runs):
         rounds, done = rounds + 1, done + min(runs[done], length) + 1

@@ -6,7 +6,7 @@ import random
 import torch
 from safetensors.torch import save_file
 
-from harness.engine import Request, Sampling, generate
+from harness.engine import Request, Runtime, Sampling, generate
 from methods.banditspec import BanditSpec
 from methods.banditspec.runtime.assembly import assemble
 
@@ -14,6 +14,7 @@ TOKENS = 6
 SMALL = dict(vocab_size=TOKENS, bos_token_id=0, eos_token_id=0, pad_token_id=None)
 ALPHABET = '!"#$%&'  # the byte tokenizer's first tokens
 DRAFTERS = ("lookup", "suffix", "corpus", "model", "eagle")
+TREES = ("suffix:4x9", "corpus:3x7", "recycling:4x12", "recall:3x8", "model:3x10", "eagle:4x12")
 
 
 def prompt(length, seed=0):
@@ -67,3 +68,33 @@ def save_published_head(folder, family="llama", vocabulary=TOKENS, **changes):
     save_file(weights, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config | changes))
     return folder
+
+
+class Verified(Runtime):
+    """Notes each round's text, the room left for drafts, and the path to each drafted token."""
+
+    def prepare(self, batch):
+        self.rows, self.seen = batch.rows, []
+
+    def before_pass(self, current):
+        for feed in current.feeds:
+            row, paths = self.rows[feed.row], [()]
+            if feed.decodes and len(feed.tokens) > 1:
+                for node, token in enumerate(feed.tokens[1:], start=1):
+                    paths.append((*paths[feed.parents[node] if feed.parents else node - 1], token))
+                room = row.request.max_new_tokens - len(row.output) - 1
+                self.seen.append(([*row.request.prompt, *row.output], room, paths[1:]))
+
+
+@torch.no_grad()
+def reranked_tree(logits_after, room, levels=4, nodes=11, width=3):
+    """The paths of EAGLE-2's tree, from a function that runs the drafter on one path at a time."""
+    recorded, frontier = {}, {(): 0.0}
+    for _ in range(min(levels, room)):
+        level = {}
+        for path, score in frontier.items():
+            scores, tokens = logits_after(path).log_softmax(dim=-1).topk(width)
+            level |= {(*path, token): score + each for token, each in zip(tokens.tolist(), scores.tolist(), strict=True)}
+        recorded |= level
+        frontier = {path: level[path] for path in sorted(level, key=level.get, reverse=True)[:width]}
+    return set(sorted(recorded, key=recorded.get, reverse=True)[:nodes])

@@ -73,7 +73,7 @@ def test_only_the_throughput_reward_sees_that_a_long_draft_is_slow(new_bandit, t
     policy.begin(rows)
     plays = Counter()
     for _ in range(3000):
-        (arm,) = policy.choose(rows)
+        (arm,) = policy.choose(rows).arms
         plays[arm.length] += 1
         tokens, draft_s = {0: (1, 0), 1: (2, 0.001), 4: (3, 0.03)}[arm.length]
         policy.learn(Round([arm], [Verdict(rows[0], arm.length, tokens - 1, [0] * tokens)], draft_s, 0.01))

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -7,16 +8,18 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from harness.core.errors import UserError
-from harness.engine import Runtime, generate
+from harness.engine import generate
 from methods.banditspec import BanditSpec
 from methods.banditspec.runtime.assembly import assemble
 from methods.banditspec.training.command import train_drafter
 from tests.methods.banditspec.support import (
     ALPHABET,
     SMALL,
+    Verified,
     outputs,
     prompt,
     ragged_requests,
+    reranked_tree,
     save_published_head,
     speculate,
     total,
@@ -50,37 +53,35 @@ def predict(weights, config, embedded, hidden):
 
 
 @torch.no_grad()
-def reference_chain(model, folder, text, length):
+def reference_logits(model, folder, text, path):
     weights = {name: weight.float() for name, weight in load_file(folder / "model.safetensors").items()}
     config = json.loads((folder / "config.json").read_text())
-    hidden, tokens = model.model(torch.tensor([text[:-1]])).last_hidden_state[0], text[1:]
-    for _ in range(length):
-        predicted = predict(weights, config, model.model.embed_tokens(torch.tensor(tokens)), hidden)
-        hidden, tokens = torch.cat([hidden, predicted[None]]), [*tokens, int(model.lm_head(predicted).argmax())]
-    return tokens[len(text) - 1 :]
-
-
-class Drafts(Runtime):
-    def prepare(self, batch):
-        self.rows, self.seen = batch.rows, []
-
-    def before_pass(self, current):
-        for feed in current.feeds:
-            row = self.rows[feed.row]
-            if current.stage == "decode" and len(feed.tokens) > 1:
-                self.seen.append(([*row.request.prompt, *row.output], list(feed.tokens[1:])))
+    hidden = model.model(torch.tensor([text[:-1]])).last_hidden_state[0]
+    for depth in range(len(path) + 1):
+        embedded = model.model.embed_tokens(torch.tensor([*text[1:], *path[:depth]]))
+        hidden = torch.cat([hidden, predict(weights, config, embedded, hidden)[None]])
+    return model.lm_head(hidden[-1])
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2"])
 def test_a_published_layout_drafts_as_the_equations_say(tiny_model, tmp_path, family):
     """With other arms between its rounds, and the prompts prefilled in pieces."""
-    folder, head, spy = tiny_model(family, **SMALL), save_published_head(tmp_path, family), Drafts()
+    folder, head, spy = tiny_model(family, **SMALL), save_published_head(tmp_path, family), Verified()
     engine, model = load_engine(folder), stock_model(folder)
     method = BanditSpec("exp3", ["none", "eagle:2", "eagle:4"], eagle_head=str(head), all_quota=13)
     generate(engine, ragged_requests(), [assemble(method, engine), spy], prefill_chunk=16)
     assert len(spy.seen) > 30
-    for text, drafted in spy.seen:
-        assert drafted == reference_chain(model, head, text, len(drafted))
+    for text, _, paths in spy.seen:
+        assert [path[-1] for path in paths] == [reference_logits(model, head, text, path[:-1]).argmax() for path in paths]
+
+
+def test_an_eagle_1_head_grows_eagle_2s_tree(small_engine, target, drafter_knobs):
+    spy, method = Verified(), BanditSpec("fixed", ["eagle:4x11"], tree_width=3, **drafter_knobs)
+    generate(small_engine, ragged_requests(2), [assemble(method, small_engine), spy])
+    assert len(spy.seen) > 10
+    logits = partial(reference_logits, stock_model(target), Path(drafter_knobs["eagle_head"]))
+    for text, room, paths in spy.seen:
+        assert set(paths) == reranked_tree(partial(logits, text), room)
 
 
 def test_a_head_of_format_1_still_drafts(small_engine):
@@ -116,9 +117,10 @@ def training_arguments(model, folder):
     return [f"model.id={model}", *data, "max_new_tokens=24", "ignore_eos=true", "batch_size=40", "device=cpu"]
 
 
-def test_a_trained_head_beats_an_untrained_one(small_engine, target, drafter_knobs, tmp_path, capsys):
+@pytest.mark.parametrize("kind", [[], ["--head", "eagle3", "--draft-vocabulary", "5"]], ids=["eagle1", "eagle3"])
+def test_a_trained_head_beats_an_untrained_one(small_engine, target, drafter_knobs, tmp_path, capsys, kind):
     folder = tmp_path / "head"
-    train_drafter(["-o", str(folder), *training_arguments(target, tmp_path), "--epochs", "3"])
+    train_drafter(["-o", str(folder), *training_arguments(target, tmp_path), "--epochs", "3", *kind])
     assert sorted(path.name for path in folder.iterdir()) == ["config.json", "model.safetensors"]
     reported = json.loads((folder / "config.json").read_text())["training"]["held_out_agreement"]
     assert f"{reported:.1%}" in capsys.readouterr().out
@@ -139,6 +141,8 @@ def test_a_trained_head_beats_an_untrained_one(small_engine, target, drafter_kno
     ("extra", "message"),
     [
         (["--epochs", "0"], "--epochs"),
+        (["--draft-vocabulary", "4"], "only to --head eagle3"),
+        (["--head", "eagle3", "--draft-vocabulary", "0"], "2 or more"),
         (["method=snapkv"], "leave out method"),
         (["seed=1,2"], "one model and workload"),
         (["limit=1"], "2 samples or more"),

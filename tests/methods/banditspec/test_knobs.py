@@ -6,7 +6,8 @@ import pytest
 from harness.core.errors import UserError
 from harness.core.models import ModelConfig, resolve_model
 from harness.core.workload import Workload
-from methods.banditspec import BanditSpec, sources
+from methods.banditspec import BanditSpec
+from methods.banditspec.drafters import sources
 from methods.banditspec.runtime.assembly import assemble
 from tests.methods.banditspec.support import save_published_head
 
@@ -20,12 +21,14 @@ def plan(target, **knobs):
 def test_arms_as_users_write_them():
     method = BanditSpec(arms=["None", " Suffix : 2-3", "lookup", "suffix:0", "suffix:3"], gamma=6)
     assert method.knobs()["arms"] == ["none", "suffix:2", "suffix:3", "lookup:6"]
+    method = BanditSpec(arms=["EAGLE:Tree", "recycling:tree", "suffix: 4 X 16", "recall + suffix:tree"])
+    assert method.knobs()["arms"] == ["eagle:6x59", "recycling:6x80", "suffix:4x16", "suffix+recall:15x63"]
 
 
 def test_default_arms_take_in_the_drafters_given():
     assert BanditSpec("fixed", eagle_head="x").knobs()["arms"] == ["eagle:4"]
     assert BanditSpec("ucb", corpus="x").knobs()["arms"] == ["none", "lookup:4", "suffix:4", "corpus:4"]
-    assert BanditSpec(draft_model="x").drafters == ["suffix", "model"]
+    assert BanditSpec(draft_model="x").drafters == ["suffix", "recall", "model"]
 
 
 @pytest.mark.parametrize(
@@ -38,6 +41,16 @@ def test_default_arms_take_in_the_drafters_given():
         (dict(arms=["suffix:4-1"]), "must ascend"),
         (dict(arms=["suffix:1-999999999"]), "limit of 64"),
         (dict(arms=["none:3"]), "takes no length"),
+        (dict(arms=["none:tree"]), "takes no length"),
+        (dict(arms=["suffix+none:tree"]), "drafter 'none'"),
+        (dict(arms=["lookup:tree"]), "has no tree"),
+        (dict(arms=["suffix:8x4"]), "LEVELSxTOKENS"),
+        (dict(arms=["suffix:0x4"]), "LEVELSxTOKENS"),
+        (dict(arms=["suffix:4x257"]), "up to 256 tokens"),
+        (dict(arms=["suffix+recall:4"]), "only trees can be merged"),
+        (dict(arms=["model+eagle:tree"]), "not both"),
+        (dict(policy="ucb", arms=["suffix+recall:tree"]), "only banditspec.policy=informed"),
+        (dict(tree_width=0), "tree_width must be"),
         (dict(arms=[]), "is empty"),
         (dict(policy="fixed", arms=["none", "suffix"]), "one arm, not 2"),
         (dict(arms=["model"]), "needs banditspec.draft_model"),
@@ -94,16 +107,11 @@ def test_another_vocabulary_is_refused(target, small_engine, tiny_model, tmp_pat
     [
         (dict(vocab_size=7), "another vocabulary"),
         (dict(hidden_size=64), "another model"),
-        (dict(draft_vocab_size=4), "EAGLE-3"),
-        (dict(harness_eagle_format=2), "format 2.*upgrade"),
+        (dict(draft_vocab_size=4, eagle_aux_hidden_state_layer_ids=[2, 16, 29]), "reads layers .2, 16, 29."),
+        (dict(draft_vocab_size=4, target_hidden_size=64), "another model"),
+        (dict(harness_eagle_format=3), "format 3.*upgrade"),
     ],
 )
 def test_an_unfit_head_is_refused_while_planning(target, tmp_path, changes, message):
     with pytest.raises(UserError, match=message):
         plan(target, eagle_head=str(save_published_head(tmp_path, **changes)))
-
-
-def test_a_pickled_head_is_refused_with_the_remedy(target, tmp_path):
-    (save_published_head(tmp_path) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
-    with pytest.raises(UserError, match=r"pickle.*save_file"):
-        plan(target, eagle_head=str(tmp_path))

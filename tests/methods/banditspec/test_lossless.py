@@ -5,7 +5,7 @@ import torch
 
 from harness.core.dataset import Sample
 from harness.core.workload import Workload
-from harness.engine import Prompter, Request, Sampling, generate
+from harness.engine import Load, Prompter, Request, Sampling, generate
 from methods.banditspec import BanditSpec
 from methods.banditspec.runtime.assembly import assemble
 from methods.cachegen import CacheGen
@@ -16,6 +16,7 @@ from tests.methods.banditspec.support import (
     ALPHABET,
     DRAFTERS,
     SMALL,
+    TREES,
     outputs,
     prompt,
     ragged_requests,
@@ -46,17 +47,46 @@ def test_greedy_tokens_are_transformers_own(small_engine, drafter_knobs, expecte
     assert 0 < accepted < drafted
 
 
+@pytest.mark.parametrize(
+    ("policy", "arm"),
+    [
+        *(("fixed", arm) for arm in TREES),
+        *(
+            ("informed", f"{merged}:4x12")
+            for merged in ("suffix+corpus+recall", "lookup+recycling+model", "suffix+eagle")
+        ),
+    ],
+)
+def test_a_trees_tokens_are_transformers_own(small_engine, drafter_knobs, expected, policy, arm):
+    runtime = assemble(BanditSpec(policy, [arm], reward="accepted", **drafter_knobs), small_engine)
+    assert [generate(small_engine, [each], [runtime]).rows[0].output for each in ragged_requests()] == expected
+    batch = generate(small_engine, ragged_requests(), [runtime])
+    assert outputs(batch) == expected
+    tokens, rounds = total(batch, "mean_accepted_tokens")
+    assert tokens > 1.5 * rounds
+
+
+@pytest.mark.parametrize(
+    "knobs", [{}, dict(policy="exp3", arms=[*DRAFTERS, *TREES], reward="throughput")], ids=["informed", "exp3"]
+)
+def test_under_load_rounds_share_passes_with_prompts(small_engine, drafter_knobs, expected, knobs):
+    runtime = assemble(BanditSpec(**knobs, **drafter_knobs), small_engine)
+    batch = generate(small_engine, ragged_requests(), [runtime], prefill_chunk=8, load=Load(concurrency=2))
+    assert outputs(batch) == expected
+    assert total(batch, "acceptance_rate")[0] > 0
+
+
 @pytest.mark.parametrize("policy", ["ucb", "exp3", "informed"])
 @pytest.mark.parametrize("quota", [{}, {"all_quota": 9}, {"all_quota": 30, "gamma": -1}])
 def test_all_drafters_together_under_a_timed_reward(small_engine, drafter_knobs, expected, policy, quota):
-    knobs = dict(policy=policy, arms=["none", *DRAFTERS], reward="throughput", **quota, **drafter_knobs)
+    knobs = dict(policy=policy, arms=["none", *DRAFTERS, *TREES], reward="throughput", **quota, **drafter_knobs)
     assert outputs(speculate(small_engine, ragged_requests(), **knobs)) == expected
 
 
 @pytest.mark.parametrize("family", ["mistral", "gemma2", "mpt", "falcon", "granitemoe", "deepseek_v2"])
 def test_other_families(tiny_model, drafter_knobs, family):
     engine = load_engine(tiny_model(family, **SMALL))
-    arms = [name for name in DRAFTERS if name != "eagle" or engine.config.hidden_size == 32]
+    arms = [arm for arm in (*DRAFTERS, *TREES) if "eagle" not in arm or engine.config.hidden_size == 32]
     batch = speculate(engine, ragged_requests(), policy="exp3", arms=arms, **drafter_knobs)
     assert outputs(batch) == outputs(generate(engine, ragged_requests()))
     assert total(batch, "acceptance_rate")[0] > 0
@@ -88,7 +118,7 @@ def test_a_block_is_cut_where_the_row_ends(small_engine, target, expected, endin
 
 def test_the_cache_keeps_no_rejected_token(small_engine, drafter_knobs):
     plain = generate(small_engine, ragged_requests())
-    batch = speculate(small_engine, ragged_requests(), policy="ucb", **drafter_knobs)
+    batch = speculate(small_engine, ragged_requests(), policy="ucb", arms=[*DRAFTERS, *TREES], **drafter_knobs)
     for row in batch.rows:
         ours, theirs = batch.store.export(row.index), plain.store.export(row.index)
         assert torch.equal(ours.positions, theirs.positions)
@@ -112,7 +142,9 @@ def test_it_keeps_another_methods_tokens(tiny_model, tmp_path, other):
     model = tiny_model("mixtral")
     samples = [Sample(str(i), f" Which is number {i}?", "one two three four " * 8, max_new_tokens=16) for i in range(3)]
     head = save_published_head(tmp_path / "head", vocabulary=VOCABULARY)
-    method = BanditSpec("ucb", ["eagle", "model", "suffix"], draft_model=str(model), eagle_head=str(head))
+    method = BanditSpec(
+        "ucb", ["eagle", "model:3x9", "eagle:3x9", "model", "suffix"], draft_model=str(model), eagle_head=str(head)
+    )
     alone, both = (run_point(model, samples, ms, tmp_path, batch_size=2) for ms in ([other], [other, method]))
     assert [record.output_ids for record in both] == [record.output_ids for record in alone]
     assert all(record.figures["plays_eagle_4"] for record in both)
@@ -134,7 +166,7 @@ def test_a_real_model_copying_its_prompt(engine_for):
 @pytest.mark.parametrize("sampling", [Sampling(), Sampling(0.8, 0.9)])
 def test_a_gpu_gives_the_cpus_tokens(small_engine, target, drafter_knobs, sampling):
     cpu, gpu = (
-        speculate(engine, ragged_requests(), sampling, policy="ucb", **drafter_knobs)
+        speculate(engine, ragged_requests(), sampling, policy="ucb", arms=[*DRAFTERS, *TREES], **drafter_knobs)
         for engine in (small_engine, load_engine(target, device="cuda"))
     )
     assert outputs(gpu) == outputs(cpu)

@@ -53,3 +53,13 @@ def test_the_mask_changes_what_the_model_verifies(small_engine, drafter_knobs, p
     masked = sizes(all_quota=10)
     assert masked[:2] == [[3, 3, 2, 2], [2, 2, 3, 3]]
     assert max(map(sum, masked)) == 10
+
+
+@pytest.mark.parametrize(("policy", "arm"), [("fixed", "eagle:3x9"), ("informed", "suffix+recall+model:3x9")])
+def test_trees_keep_within_the_quota(small_engine, drafter_knobs, policy, arm):
+    def largest_pass(**knobs):
+        spy, method = PassSizes(), BanditSpec(policy, [arm], reward="accepted", **knobs, **drafter_knobs)
+        generate(small_engine, ragged_requests(), [assemble(method, small_engine), spy])
+        return max(map(sum, spy.seen))
+
+    assert (largest_pass(), largest_pass(all_quota=15)) == (40, 15)

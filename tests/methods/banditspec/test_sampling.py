@@ -5,8 +5,8 @@ import pytest
 import torch
 from transformers import TopPLogitsWarper
 
-from harness.engine import Request, Sampling, generate, loop
-from tests.methods.banditspec.support import DRAFTERS, TOKENS, outputs, prompt, ragged_requests, speculate, total
+from harness.engine import Draft, Request, Sampling, generate, sampling
+from tests.methods.banditspec.support import DRAFTERS, TOKENS, TREES, outputs, prompt, ragged_requests, speculate, total
 from tests.support.running import stock_model
 
 SAMPLING = Sampling(temperature=0.9, top_p=0.95)
@@ -41,36 +41,35 @@ def p_value(engine, exact, **knobs):
     return float(torch.special.gammaincc(torch.tensor((len(cells) - 1) / 2), torch.tensor(statistic / 2)))
 
 
-@pytest.mark.parametrize("drafter", ["suffix", "model", "eagle"])
+@pytest.mark.parametrize("drafter", ["suffix", "model", "eagle", "model:2x5", "eagle:2x5"])
 def test_sampling_keeps_the_models_distribution(small_engine, drafter_knobs, exact, drafter):
     assert p_value(small_engine, exact, policy="fixed", arms=[drafter], **drafter_knobs) > LEVEL
 
 
-def accept_anything_possible(draft, target, random):
-    count = next((i for i, token in enumerate(draft.tokens) if not target[i, token]), len(draft.tokens))
-    return [*draft.tokens[:count], Sampling.draw(target[count], random)]
-
-
-def forget_the_residual(draft, target, random):
-    for index, token in enumerate(draft.tokens):
-        offered = 1 if draft.probabilities is None else draft.probabilities[index, token]
-        if random.random() * offered >= target[index, token]:
-            return [*draft.tokens[:index], Sampling.draw(target[index], random)]
-    return [*draft.tokens, Sampling.draw(target[len(draft.tokens)], random)]
+def forget_the_residual(draft, wanted, tests, draws):
+    """After a rejection, it draws from the model's whole distribution."""
+    tokens = torch.tensor(draft.tokens)[:, None]
+    accepted = tests * draft.probabilities.gather(1, tokens)[:, 0] < wanted.gather(1, tokens)[:, 0]
+    return tokens[:, 0].where(accepted, sampling._draw(wanted, draws))
 
 
 @pytest.mark.parametrize(
-    ("drafter", "rule"),
-    [("model", accept_anything_possible), ("model", forget_the_residual), ("suffix", forget_the_residual)],
+    ("arm", "owner", "name", "broken"),
+    [
+        ("model", sampling, "_accept_or_redraw", forget_the_residual),
+        # Every level of the tree below the root then uses the same random number.
+        ("model:2x5", Draft, "depths", property(lambda draft: [0] * len(draft.tokens))),
+    ],
 )
-def test_the_same_test_catches_a_broken_rule(small_engine, drafter_knobs, exact, monkeypatch, drafter, rule):
-    monkeypatch.setattr(loop, "accept_sampled", rule)
-    assert p_value(small_engine, exact, policy="fixed", arms=[drafter], **drafter_knobs) < LEVEL
+def test_the_same_test_catches_a_broken_rule(small_engine, drafter_knobs, exact, monkeypatch, arm, owner, name, broken):
+    monkeypatch.setattr(owner, name, broken)
+    assert p_value(small_engine, exact, policy="fixed", arms=[arm], **drafter_knobs) < LEVEL
 
 
 @pytest.mark.parametrize("policy", ["informed", "exp3"])
-def test_free_drafters_sample_the_baselines_very_tokens(small_engine, drafter_knobs, policy):
-    batch = speculate(small_engine, ragged_requests(), SAMPLING, policy=policy, arms=DRAFTERS[:3], **drafter_knobs)
+@pytest.mark.parametrize("arms", [DRAFTERS[:3], TREES], ids=["free chains", "trees"])
+def test_drafts_chosen_outright_give_the_baselines_very_tokens(small_engine, drafter_knobs, policy, arms):
+    batch = speculate(small_engine, ragged_requests(), SAMPLING, policy=policy, arms=arms, **drafter_knobs)
     assert outputs(batch) == outputs(generate(small_engine, ragged_requests(), sampling=SAMPLING))
     assert total(batch, "acceptance_rate")[0] > 0
 

@@ -1,0 +1,163 @@
+"""Free drafters that reuse what the model predicted in earlier rounds, after rejected drafts too."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from operator import itemgetter
+
+from harness.engine import Batch, Pass, Row, Verdict
+from methods.banditspec.arms import Arm
+from methods.banditspec.drafters.base import FreeDrafter, room
+from methods.banditspec.drafters.indexes import Guesses
+from methods.banditspec.drafters.logits import top_tokens
+from methods.banditspec.trees import Path, Tree, likeliest
+
+Prediction = Mapping[int, float]  # the model's likeliest tokens at one place, with their probabilities
+
+_SUCCESSORS = 8
+# Token Recycling's tree of 80 drafts: level by level, how many children each node has.
+_PUBLISHED_TREE = (
+    (8,),
+    (8, 4, 3, 2, 1, 1, 1, 1),
+    (8, 3, 2, 1, 1, 1, 1, 1, 2, 1, 0, 0, 1, 0, 0, 1, 0, 1, 1, 0, 0),
+    (5, 2, 1, 1, 1, 0, 0, 0, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0, 1, 0, 0, 1, 1, 0, 0),
+    (3, 1, 1, 0, 0, 1, 0, 0, 0, 0, 1, 0, 1, 0, 0),
+    (2, 0, 0, 1, 0, 0, 0, 0),
+)
+# A rough chance for each successor, which decides what a smaller tree keeps of the published one.
+_RANK_CHANCES = tuple(0.5 / rank**1.5 for rank in range(1, _SUCCESSORS + 1))
+
+_MOST_CONTEXTS = 1 << 16
+_MEMORY = 10  # predictions in a context's running mean
+_COMMON_TOKENS = 6
+
+
+class Recycler(FreeDrafter):
+    def __init__(self) -> None:
+        self.forget()
+
+    def begin(self, batch: Batch) -> None:
+        self._predictions: dict[int, list[Prediction]] = {}
+
+    def after_pass(self, current: Pass) -> None:
+        decoding = [pair for pair in zip(current.feeds, current.logit_spans, strict=True) if pair[0].decodes]
+        if decoding:
+            predictions = top_tokens(current.logits[: decoding[-1][1].stop], _SUCCESSORS)
+            self._predictions = {feed.row: predictions[lines] for feed, lines in decoding}
+
+    def observe(self, verdicts: Sequence[Verdict]) -> None:
+        for verdict in verdicts:
+            row, draft = verdict.row, verdict.draft
+            contexts = [_last_two(row, len(row.output) - len(verdict.committed))]
+            for node, token in enumerate(draft.tokens):
+                parent = node - 1 if draft.parents is None else draft.parents[node]
+                contexts.append((contexts[parent + 1][-1], token))
+            predictions, accepted = self._predictions[row.index], [0, *(node + 1 for node in verdict.path)]
+            # Where a token occurs twice, what followed it on the accepted path counts last.
+            for line in sorted(range(len(contexts)), key=accepted.__contains__):
+                if predictions[line]:
+                    self._store(contexts[line], predictions[line])
+            self._note_round(verdict, predictions[accepted[-1]])
+
+    def _store(self, context: tuple[int, int], prediction: Prediction) -> None:
+        """`context` is the two tokens before the prediction."""
+        raise NotImplementedError
+
+    def _note_round(self, verdict: Verdict, last: Prediction) -> None:
+        """`last` is the prediction that the row's newest token was chosen from."""
+
+
+class TokenRecycling(Recycler):
+    """Token Recycling (Luo et al., 2024): each token's successors are the model's best when it last read that token."""
+
+    def forget(self) -> None:
+        self._successors: dict[int, Prediction] = {}
+
+    def guesses(self, row: Row, path: Path) -> Sequence[Guesses]:
+        successors = self._successors.get((path or row.output)[-1])
+        return [Guesses(successors, "recycling", 1.0)] if successors else []
+
+    def trees(self, rows: Sequence[Row], arm: Arm) -> list[Tree]:
+        return [self._published_tree(row, arm) for row in rows]
+
+    def _published_tree(self, row: Row, arm: Arm) -> Tree:
+        ranks: dict[Path, Path] = {(): ()}
+
+        def children(path: Path) -> dict[int, float]:
+            tokens = list(islice(self._shares(row, path), _CHILD_COUNTS.get(ranks[path], 0)))
+            ranks.update({(*path, token): (*ranks[path], rank) for rank, token in enumerate(tokens)})
+            return dict(zip(tokens, _RANK_CHANCES, strict=False))
+
+        return list(islice(likeliest(children, min(arm.length, room(row))), arm.nodes))
+
+    def _store(self, context: tuple[int, int], prediction: Prediction) -> None:
+        self._successors[context[-1]] = prediction
+
+
+class Recall(Recycler):
+    """The mean of the model's predictions after each pair of tokens and each token, and two guesses that need no match.
+
+    Those are the commonest tokens in outputs, and the newest token's runners-up, which often come next.
+    """
+
+    def forget(self) -> None:
+        self._means: OrderedDict[Path, tuple[int, Guesses]] = OrderedDict()  # with a count; the stalest first
+        self._written: Counter[int] = Counter()
+        self._common: dict[int, float] = {}
+        self._total_written = 0
+
+    def begin(self, batch: Batch) -> None:
+        super().begin(batch)
+        self._runners_up: dict[int, Prediction] = {}
+
+    def guesses(self, row: Row, path: Path) -> Sequence[Guesses]:
+        pair = (*_last_two(row, len(row.output)), *path)[-2:]
+        guesses = [mean[1] for context in (pair, pair[1:]) if (mean := self._means.get(context))]
+        if self._common:
+            guesses.append(Guesses(self._common, ("common tokens", bool(guesses)), 0.0))
+        if not path and (runners_up := self._runners_up.get(row.index)):
+            guesses.append(Guesses(runners_up, "runners-up", 0.0))
+        return guesses
+
+    def _store(self, context: tuple[int, int], prediction: Prediction) -> None:
+        for key in (context, context[1:]):
+            count, shares = 1, prediction
+            if earlier := self._means.pop(key, None):
+                count = min(earlier[0] + 1, _MEMORY)
+                shares = _moved_towards(earlier[1].shares, prediction, 1 / count)
+            self._means[key] = count, Guesses(shares, ("recall", len(key), min(count, 3)), 1.0)
+        while len(self._means) > _MOST_CONTEXTS:
+            self._means.popitem(last=False)
+
+    def _note_round(self, verdict: Verdict, last: Prediction) -> None:
+        row = verdict.row
+        self._runners_up[row.index] = {token: share for token, share in last.items() if token != row.output[-1]}
+        self._written.update(verdict.committed)
+        self._total_written += len(verdict.committed)
+        contenders = sorted({*self._common, *verdict.committed}, key=self._written.__getitem__, reverse=True)
+        self._common = {token: self._written[token] / self._total_written for token in contenders[:_COMMON_TOKENS]}
+
+
+def _last_two(row: Row, written: int) -> tuple[int, int]:
+    """The end of the row's text when its output had this many tokens."""
+    return row.output[written - 2] if written > 1 else row.request.prompt[-1], row.output[written - 1]
+
+
+def _moved_towards(mean: Prediction, newest: Prediction, step: float) -> Prediction:
+    moved = {token: share * (1 - step) for token, share in mean.items()}
+    for token, share in newest.items():
+        moved[token] = moved.get(token, 0.0) + share * step
+    return dict(sorted(moved.items(), key=itemgetter(1), reverse=True)[:_SUCCESSORS])
+
+
+def _child_counts() -> dict[Path, int]:
+    """For each node of the published tree, named by the ranks of the successors that lead to it."""
+    counts: dict[Path, int] = {}
+    level: list[Path] = [()]
+    for line in _PUBLISHED_TREE:
+        counts.update(zip(level, line, strict=True))
+        level = [(*ranks, rank) for ranks in level for rank in range(counts[ranks])]
+    return counts
+
+
+_CHILD_COUNTS = _child_counts()

@@ -1,0 +1,1 @@
+"""EAGLE heads: their networks, and the folders that hold them."""

@@ -1,0 +1,120 @@
+"""An EAGLE-3 head (Li et al., 2025), from stock modules. It reads several of the model's layers."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+
+from harness.core.errors import require
+from methods.banditspec.heads.folder import EMBEDDING, Head, copy_weights
+from methods.banditspec.heads.inputs import HeadInput
+from methods.banditspec.heads.layouts import Eagle3Layout
+
+NewNorm = Callable[[int], torch.nn.Module]
+# The start of a tensor's name in the network, and in a checkpoint. The first that fits applies.
+_PUBLISHED_NAMES = {"model.embed_tokens.": "", "model.": "", "lm_head.norm.": "norm.", "lm_head.linear.": "lm_head."}
+
+
+class Projection(HeadInput):
+    def __init__(self, layout: Eagle3Layout, new_norm: NewNorm) -> None:
+        super().__init__()
+        count, size = len(layout.layer_inputs), layout.target_hidden_size
+        self.input_norm = new_norm(count * size) if layout.norm_before_fc else torch.nn.Identity()
+        self.fc_norm = torch.nn.ModuleList(new_norm(size) for _ in range(count * layout.fc_norm))
+        self.fc = torch.nn.Linear(count * size, layout.decoder["hidden_size"], bias=False)
+
+    def from_model(self, states: torch.Tensor) -> torch.Tensor:
+        states = self.input_norm(states)
+        if self.fc_norm:
+            parts = states.chunk(len(self.fc_norm), dim=-1)
+            states = torch.cat([norm(part.contiguous()) for norm, part in zip(self.fc_norm, parts, strict=True)], -1)
+        return self.fc(states)
+
+
+class FirstLayer(torch.nn.Module):
+    """A stock layer whose attention reads an embedding and a hidden state side by side."""
+
+    def __init__(self, stock: Any, new_norm: NewNorm, norm_before_residual: bool) -> None:
+        super().__init__()
+        self.input_layernorm, self.self_attn = stock.input_layernorm, stock.self_attn
+        self.post_attention_layernorm, self.mlp = stock.post_attention_layernorm, stock.mlp
+        self.hidden_norm = new_norm(stock.hidden_size)
+        self._norm_before_residual = norm_before_residual
+        for name in ("q_proj", "k_proj", "v_proj"):
+            narrow = getattr(self.self_attn, name)
+            wide = torch.nn.Linear(2 * narrow.in_features, narrow.out_features, narrow.bias is not None)
+            setattr(self.self_attn, name, wide)
+
+    def forward(self, joined: torch.Tensor, **options: Any) -> torch.Tensor:
+        embedded, hidden = (half.contiguous() for half in joined.chunk(2, dim=-1))
+        normalised = self.hidden_norm(hidden)
+        attended, _ = self.self_attn(torch.cat([self.input_layernorm(embedded), normalised], dim=-1), **options)
+        hidden = attended + (normalised if self._norm_before_residual else hidden)
+        return hidden + self.mlp(self.post_attention_layernorm(hidden))
+
+
+class Output(torch.nn.Module):
+    """Logits over the head's own vocabulary. It holds the final norm where the next step is not to see its effect."""
+
+    def __init__(self, norm: torch.nn.Module, size: int, vocabulary: int) -> None:
+        super().__init__()
+        self.norm, self.linear = norm, torch.nn.Linear(size, vocabulary, bias=False)
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self.linear(self.norm(hidden))
+
+
+def build_network(layout: Eagle3Layout) -> PreTrainedModel:
+    """Newly initialised. Its base model gives the state that the next step reads. The caller supplies the `table`."""
+    settings = AutoConfig.for_model(layout.family, **{"num_hidden_layers": 1} | layout.decoder)
+    with init_empty_weights(include_buffers=False):  # the embedding and the stock lm_head are never allocated
+        network = AutoModelForCausalLM.from_config(settings)
+    head, size = network.model, settings.hidden_size
+    new_norm = partial(type(head.norm), eps=settings.rms_norm_eps)
+    first, *later = (type(layer)(settings, index) for index, layer in enumerate(head.layers))
+    head.embed_tokens = Projection(layout, new_norm)
+    head.layers = torch.nn.ModuleList([FirstLayer(first, new_norm, layout.norm_before_residual), *later])
+    norm, no_norm = new_norm(size) if layout.norm_before_logits else torch.nn.Identity(), torch.nn.Identity()
+    head.norm, before_logits = (norm, no_norm) if layout.feeds_back_normalised else (no_norm, norm)
+    network.lm_head = Output(before_logits, size, layout.draft_vocabulary)
+    return network
+
+
+def published_weights(network: PreTrainedModel) -> dict[str, torch.Tensor]:
+    """The network's own tensors, not copies, under the names that speculators gives them."""
+
+    def published(name: str) -> str:
+        start = next(start for start in _PUBLISHED_NAMES if name.startswith(start))
+        return _PUBLISHED_NAMES[start] + name.removeprefix(start)
+
+    return {published(name): weight for name, weight in network.state_dict().items()}
+
+
+def load_network(head: Head, layout: Eagle3Layout, table: torch.Tensor) -> PreTrainedModel:
+    """`table` is the model's embedding, which serves unless the head has another."""
+    network = build_network(layout)
+    unused = {EMBEDDING, "d2t", "t2d", "verifier_norm.weight", "verifier_lm_head.weight"}
+    if not layout.norm_before_logits:
+        unused.add("norm.weight")
+    given = {name.replace("midlayer.", "layers.0."): head.weights[name] for name in head.weights.keys() - unused}
+    copy_weights(given, published_weights(network), "EAGLE-3")
+    own = head.weights.get(EMBEDDING, table).to(table)
+    wanted = len(table), layout.decoder["hidden_size"]
+    require(own.shape == wanted, f"banditspec.eagle_head needs an {EMBEDDING} with the shape {list(wanted)}")
+    network.model.embed_tokens.table = table.detach() if torch.equal(own, table) else own
+    return network.eval()
+
+
+def target_ids(head: Head, layout: Eagle3Layout) -> torch.Tensor | None:
+    """The model's token for each of the head's. None where the two vocabularies are the same."""
+    count, vocabulary = layout.draft_vocabulary, layout.decoder["vocab_size"]
+    if count == vocabulary:
+        return None
+    offsets = head.weights.get("d2t", torch.empty(0))
+    require(offsets.shape == (count,), f"banditspec.eagle_head needs d2t, with an offset for each of {count} tokens")
+    ids = torch.arange(count) + offsets.long()
+    require(0 <= ids.min() <= ids.max() < vocabulary, "banditspec.eagle_head: d2t leads outside the model's vocabulary")
+    return ids

@@ -1,0 +1,21 @@
+"""What takes the embedding's place in a head."""
+
+import torch
+
+
+class HeadInput(torch.nn.Module):
+    """Gives each token's embedding, followed by the hidden state from which that token was chosen."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.table: torch.Tensor  # not a parameter: it is frozen, and usually the model's own
+        self.hidden: torch.Tensor | None = None  # for the next pass's tokens
+
+    def from_model(self, states: torch.Tensor) -> torch.Tensor:
+        """The model's hidden states, made ready to serve as `hidden`. The head's own states serve as they are."""
+        return states
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        embedded = self.table[tokens.to(self.table.device)].to(tokens.device)
+        hidden = torch.zeros_like(embedded) if self.hidden is None else self.hidden.to(embedded).view_as(embedded)
+        return torch.cat([embedded, hidden], dim=-1)

@@ -1,0 +1,130 @@
+"""BanditSpec's knobs, and the arms that follow from them."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from harness.core.errors import require, require_choice
+from harness.core.method import Method
+from methods.banditspec.arms import LARGEST_TREE, LONGEST_DRAFT, NETWORKS, RECYCLERS, Arm, parse_arms
+
+_POLICIES = ("informed", "ucb", "exp3", "fixed")
+_REWARDS = ("accepted", "throughput")
+_FROM_QUOTA = -1
+_RELEASED_GAMMA = 4
+_RELEASED_QUOTA = 156
+# The first knob of each says where the drafter is.
+KNOBS_OF_DRAFTER = {
+    "corpus": ("corpus", "corpus_column"),
+    "model": ("draft_model", "draft_revision"),
+    "eagle": ("eagle_head", "eagle_revision"),
+}
+
+
+@dataclass
+class Knobs(Method):
+    policy: str = "informed"  # This picks each round's arm: informed, ucb, exp3 or fixed.
+    arms: list[str] | None = None  # By default the arms follow from the policy and from the drafters that are given.
+    gamma: int = _RELEASED_GAMMA  # This is the length of an arm that names none; -1 takes it from the quota.
+    reward: str | None = None  # By default informed seeks throughput, and ucb and exp3 seek accepted tokens.
+    delta: float = 0.05  # This is ucb's confidence parameter.
+    remember: bool = True  # What informed, recycling and recall have learnt lasts from one request to the next.
+    all_quota: int | None = None  # At most this many tokens are verified in a round, over the whole batch.
+    exploration_weight: float = 6.0  # This weighs exploration in choosing the rows that get the quota's spare tokens.
+    max_ngram: int = 3  # This is the longest match that lookup tries.
+    corpus: str | None = None  # The corpus drafter retrieves from this file.
+    corpus_column: str = "text"  # This column of the corpus holds its documents.
+    draft_model: str | None = None  # This is the hub id or folder of a smaller model with the same tokenizer.
+    draft_revision: str | None = None  # This pins the smaller model to a branch, tag or commit.
+    eagle_head: str | None = None  # This is the hub id or folder of an EAGLE-1, EAGLE-2 or EAGLE-3 head.
+    eagle_revision: str | None = None  # This pins the head to a branch, tag or commit.
+    tree_width: int = (
+        10  # In one step of a tree, model or eagle reads this many nodes, and gives each as many children.
+    )
+
+    @property
+    def arm_set(self) -> list[Arm]:
+        return parse_arms(self._spellings, _RELEASED_GAMMA if self.gamma_from_quota else self.gamma)
+
+    @property
+    def drafters(self) -> list[str]:
+        return list(dict.fromkeys(name for arm in self.arm_set for name in arm.drafters))
+
+    @property
+    def gamma_from_quota(self) -> bool:
+        return self.gamma == _FROM_QUOTA
+
+    @property
+    def quota(self) -> int | None:
+        return _RELEASED_QUOTA if self.all_quota is None and self.gamma_from_quota else self.all_quota
+
+    @property
+    def reward_in_force(self) -> str:
+        return self.reward or ("throughput" if self.policy == "informed" else "accepted")
+
+    @property
+    def learns(self) -> bool:
+        """Whether there is anything to remember."""
+        return self.policy == "informed" or any(name in RECYCLERS for name in self.drafters)
+
+    @property
+    def _spellings(self) -> list[str]:
+        if self.arms is not None:
+            return self.arms
+        given = [drafter for drafter, knobs in KNOBS_OF_DRAFTER.items() if getattr(self, knobs[0])]
+        if self.policy == "fixed":
+            return given or ["suffix"]
+        if self.policy != "informed":
+            return ["none", "lookup", "suffix", *given]
+        free = "+".join(name for name in ("suffix", "recall", *given) if name not in NETWORKS)
+        networks = [name for name in given if name in NETWORKS]
+        trees = [f"{free}+{name}:tree" for name in networks] or [f"{free}:tree"]
+        return ["none", *trees, *(f"{name}:1-{_RELEASED_GAMMA}" for name in networks)]
+
+    def check(self) -> None:
+        """Refuses knobs that are wrong whatever the model."""
+        require_choice("banditspec.policy", self.policy, _POLICIES)
+        require_choice("banditspec.reward", self.reward_in_force, _REWARDS)
+        for knob, valid, wanted in (
+            ("gamma", _FROM_QUOTA <= self.gamma <= LONGEST_DRAFT, f"from -1 to {LONGEST_DRAFT}"),
+            ("delta", 0 < self.delta < 1, "above 0 and below 1"),
+            ("exploration_weight", self.exploration_weight >= 0, "0 or more"),
+            ("max_ngram", 1 <= self.max_ngram <= 16, "from 1 to 16"),
+            ("all_quota", self.all_quota is None or self.all_quota >= 1, "1 or more"),
+            ("tree_width", 1 <= self.tree_width <= LARGEST_TREE, f"from 1 to {LARGEST_TREE}"),
+        ):
+            require(valid, f"banditspec.{knob} must be {wanted}, not {getattr(self, knob)}")
+        arms = self.arm_set
+        require(arms, "banditspec.arms is empty")
+        require(
+            self.policy != "fixed" or len(arms) == 1,
+            f"banditspec.policy=fixed plays one arm, not {len(arms)}: name it, as in banditspec.arms=[{arms[-1]}]",
+        )
+        for arm in arms:
+            require(
+                self.policy == "informed" or not arm.is_merged,
+                f"banditspec.arms: {arm} merges drafters, which only banditspec.policy=informed does",
+            )
+        require(
+            self.gamma == _RELEASED_GAMMA or self.gamma_from_quota or "gamma" in self.knobs(),
+            f"banditspec.gamma={self.gamma} has no effect, since every arm has its own length: "
+            f"give one without, as in banditspec.arms=[none,suffix]",
+        )
+        for drafter in set(self.drafters) & set(KNOBS_OF_DRAFTER):
+            knob = KNOBS_OF_DRAFTER[drafter][0]
+            require(getattr(self, knob), f"the {drafter} drafter needs banditspec.{knob}")
+
+    def knobs(self) -> dict[str, Any]:
+        unlengthed = parse_arms(self._spellings, 0) != parse_arms(self._spellings, 1)
+        applies = {
+            "gamma": unlengthed or self.gamma_from_quota,
+            "reward": self.policy != "fixed",
+            "delta": self.policy == "ucb",
+            "remember": self.learns,
+            "exploration_weight": self.quota is not None,
+            "max_ngram": "lookup" in self.drafters,
+            "tree_width": any(name in NETWORKS for arm in self.arm_set if arm.nodes for name in arm.drafters),
+        }
+        applies |= {knob: name in self.drafters for name, knobs in KNOBS_OF_DRAFTER.items() for knob in knobs}
+        in_force = {"arms": list(map(str, self.arm_set)), "reward": self.reward_in_force, "all_quota": self.quota}
+        values = asdict(self) | in_force
+        return {knob: value for knob, value in values.items() if value is not None and applies.get(knob, True)}
