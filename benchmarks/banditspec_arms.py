@@ -27,4 +27,6 @@ def compare(heats: Sequence[Heat]) -> Iterator[Comparison]:
         yield Comparison(f"{name}, mean accepted tokens", "", tokens_a_round(heats, name))
         yield Comparison(f"{name}, decoding", "tokens/s", speeds[name], "plain", speeds["plain"], True)
     best = max(FIXED, key=speeds.__getitem__)
-    yield Comparison("default, decoding", "tokens/s", speeds["default"], f"the best fixed arm, {best}", speeds[best], True, 1.0)
+    yield Comparison(
+        "default, decoding", "tokens/s", speeds["default"], f"the best fixed arm, {best}", speeds[best], True, 1.0
+    )

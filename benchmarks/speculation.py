@@ -62,7 +62,9 @@ def race(
     engine: Engine, requests: Sequence[tuple[str, Request]], methods: Mapping[str, BanditSpec | None]
 ) -> Iterator[Heat]:
     """Every method starts with nothing learnt, and decodes every request. Their order turns from one to the next."""
-    runtimes: dict[str, list[Runtime]] = {name: [assemble(each, engine)] if each else [] for name, each in methods.items()}
+    runtimes: dict[str, list[Runtime]] = {
+        name: [assemble(each, engine)] if each else [] for name, each in methods.items()
+    }
     for attached in runtimes.values():
         generate(engine, [replace(requests[0][1], max_new_tokens=4)], attached)
         for runtime in attached:
@@ -96,6 +98,9 @@ def by_subtask(heats: Sequence[Heat], overall: float, each: float | None = None)
     groups = {name: [heat for heat in heats if heat["plain"].subtask == name] for name in SUBTASKS}
     for name, group in (groups | {"all subtasks": heats}).items():
         yield Comparison(f"{name}, mean accepted tokens", "", tokens_a_round(group, "default"))
-        for label, whole, target in (("decoding", False, each if name in groups else overall), ("whole requests", True, None)):
+        for label, whole, target in (
+            ("decoding", False, each if name in groups else overall),
+            ("whole requests", True, None),
+        ):
             ours, plain = tokens_per_s(group, "default", whole), tokens_per_s(group, "plain", whole)
             yield Comparison(f"{name}, {label}", "tokens/s", ours, "plain", plain, True, target)

@@ -1,17 +1,19 @@
-description: Policies against fixed arms on Spec-Bench (parse --by category) and GSM8K; batch size against throughput
+description: The paper's table, with each fixed arm, ucb, exp3 and informed (parse --by category); throughput in batches
 method: banditspec
 sizes:
   small:
     model: smollm2-135m
-    # Neither data set is scored, so short outputs mislead nobody. GSM8K needs a whole answer, and a larger model.
+    # Neither data set is scored, so short outputs mislead nobody.
     union:
       - dataset: spec_bench
         limit: 6
         max_new_tokens: 40
         union:
-          - banditspec.policy: [informed, ucb, exp3]
+          - banditspec.policy: informed
+          - banditspec.policy: [ucb, exp3]
+            banditspec.arms: [["lookup:4", "suffix:4x7", "recycling:4x7"]]
           - banditspec.policy: fixed
-            banditspec.arms: [["lookup:4"], ["suffix:4"]]
+            banditspec.arms: [["lookup:4"], ["suffix:4x7"], ["recycling:4x7"]]
       - dataset: prompts
         limit: 8
         max_new_tokens: 24
@@ -21,31 +23,43 @@ sizes:
           - banditspec.policy: fixed
             banditspec.arms: [["suffix:4"]]
             banditspec.all_quota: [null, 16]
+  # A head that the hub holds only as a pickle needs `harness convert-drafter` first.
   full:
     device: cuda
     zip:
       model: [llama3-8b, qwen2-7b]
       banditspec.eagle_head: [yuhuili/EAGLE-LLaMA3-Instruct-8B, yuhuili/EAGLE-Qwen2-7B-Instruct]
     union:
-      - dataset: [spec_bench, gsm8k]
+      # The paper's fourth arm, REST, is corpus:tree. It needs a corpus of your own in banditspec.corpus.
+      - dataset: [spec_bench, alpaca, humaneval]
         union:
-          - banditspec.policy: [informed, ucb, exp3]
+          - banditspec.policy: informed
+          - banditspec.policy: [ucb, exp3]
+            banditspec.arms: [["lookup:10", "suffix:tree", "eagle:tree"]]
           - banditspec.policy: fixed
-            banditspec.arms: [["lookup:4"], ["suffix:4"], ["eagle:4"]]
-      - dataset: sharegpt
-        limit: 512
-        max_prompt_tokens: 512
+            banditspec.arms: [["lookup:10"], ["suffix:tree"], ["eagle:tree"], ["recycling:tree"]]
+      # The paper's throughput run: 16 batch sizes drawn uniformly from 1 to 50, each with 4 batches of fresh prompts.
+      - dataset: alpaca
         max_new_tokens: 256
-        batch_size: [1, 2, 4, 8, 16, 32, 64, 128, 256]
+        zip:
+          batch_size: [25, 49, 27, 3, 17, 33, 32, 26, 20, 31, 23, 38, 14, 33, 9, 19]
+          limit: [100, 196, 108, 12, 68, 132, 128, 104, 80, 124, 92, 152, 56, 132, 36, 76]
+          offset: [0, 100, 296, 404, 416, 484, 616, 744, 848, 928, 1052, 1144, 1296, 1352, 1484, 1520]
         union:
-          - banditspec.policy: [informed, ucb]
+          - banditspec.policy: informed
+          - banditspec.policy: ucb
             banditspec.reward: throughput
             banditspec.arms: [["eagle:0-4"]]
           - banditspec.policy: fixed
             banditspec.gamma: [1, 2, 3, 4]
-          - banditspec.policy: fixed
-            banditspec.gamma: [4, -1]
-            banditspec.all_quota: [156, 256, 356, 512]
+      # The released code's run, under its quotas.
+      - dataset: alpaca
+        limit: 512
+        max_new_tokens: 256
+        batch_size: [16, 32, 64, 128, 256]
+        banditspec.policy: fixed
+        banditspec.gamma: [4, -1]
+        banditspec.all_quota: [156, 256, 356, 512]
 # The ratios are those of the paper's tokens a second. A speed-up over plain decoding counts as reproduced at nine tenths
 # of its value, and one over another drafter if it is above 1.
 claims:
@@ -74,7 +88,7 @@ claims:
     source: *paper
     published: 1.08
     points: *ucb
-    against: {banditspec.policy: fixed, banditspec.arms: "[eagle:4]"}
+    against: {banditspec.policy: fixed, banditspec.arms: "[eagle:6x59]"}
     conditions: *setting
     measure: speedup
     at_least: 1

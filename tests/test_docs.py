@@ -47,7 +47,9 @@ def home(tmp_path_factory, shared_data, tiny_model):
     (home / "conversation_trace.jsonl").symlink_to(shared_data / "traces" / "mooncake_conversation_trace.jsonl")
     for name in ("bf16", "q4_0"):
         (home / f"{name}.gguf").write_text(f"GGUF {name}")
-    torch.save({"fc.weight": torch.ones(2, 4)}, home / "pytorch_model.bin")
+    (home / "published_head").mkdir()
+    (home / "published_head" / "config.json").write_text("{}")
+    torch.save({"fc.weight": torch.ones(2, 4)}, home / "published_head" / "pytorch_model.bin")
     (home / "kvpress_pred").symlink_to(shared_data / "ruler" / "kvpress_pred")
     (home / "pred").symlink_to(shared_data / "longbench_pred" / "pred")
     shutil.copytree(shared_data / "longbench_pred" / "pred_e" / "allam", home / "pred_e" / "mine")

@@ -18,11 +18,12 @@ from methods.banditspec.trees import Path
 class HiddenStates:
     """For each row of a batch, the model's state before each token: what enters these layers, or else the final one."""
 
-    def __init__(self, rows: int, layers: Sequence[int]) -> None:
-        self._layers = layers
+    def __init__(self, rows: Sequence[Row], layers: Sequence[int]) -> None:
+        self._rows, self._layers = rows, layers
+        self._pending: dict[int, int] = {}  # by row: the prompt's tokens that were left after its last piece
         # Less than the prompt, where a context's KV came from elsewhere.
-        self._prefilled: list[list[int]] = [[] for _ in range(rows)]
-        self._states: list[list[torch.Tensor]] = [[] for _ in range(rows)]
+        self._prefilled: list[list[int]] = [[] for _ in rows]
+        self._states: list[list[torch.Tensor]] = [[] for _ in rows]
         self._verified: dict[int, torch.Tensor] = {}
 
     def lead(self, row: int) -> list[int]:
@@ -40,7 +41,9 @@ class HiddenStates:
         for feed, span in zip(current.feeds, current.spans, strict=True):
             if feed.decodes:
                 self._verified[feed.row] = states[span]
-            else:
+            # Another method may run passes of its own over the row. Those leave the pending prompt as it was.
+            elif (pending := len(self._rows[feed.row].pending)) != self._pending.get(feed.row):
+                self._pending[feed.row] = pending
                 self._prefilled[feed.row] += feed.tokens
                 self._states[feed.row] += states[span].unbind()
 
@@ -63,7 +66,7 @@ class EagleDrafter(NetworkDrafter):
 
     def begin(self, batch: Batch) -> None:
         super().begin(batch)
-        self._states = HiddenStates(len(batch.rows), self.layer_inputs)
+        self._states = HiddenStates(batch.rows, self.layer_inputs)
         self._predicted: dict[int, dict[Path, torch.Tensor]] = {}  # by row: its state after each node of the tree
 
     def after_pass(self, current: Pass) -> None:

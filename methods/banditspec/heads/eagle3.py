@@ -104,7 +104,7 @@ def load_network(head: Head, layout: Eagle3Layout, table: torch.Tensor) -> PreTr
     own = head.weights.get(EMBEDDING, table).to(table)
     wanted = len(table), layout.decoder["hidden_size"]
     require(own.shape == wanted, f"banditspec.eagle_head needs an {EMBEDDING} with the shape {list(wanted)}")
-    network.model.embed_tokens.table = table.detach() if torch.equal(own, table) else own
+    network.model.embed_tokens.table = (table if torch.equal(own, table) else own).detach()
     return network.eval()
 
 

@@ -43,7 +43,7 @@ class _Place:
 
 @dataclass
 class _Payoff:
-    """The tokens that a network's step has gained, for each unit of doubt in the nodes that it read."""
+    """What something has lately gained for each unit spent on it, with a margin so that it is tried again."""
 
     recent: Recent = field(default_factory=lambda: Recent(_MEMORY))
     tries: int = 0
@@ -51,9 +51,9 @@ class _Payoff:
     def hoped(self, rounds: int) -> float:
         return self.recent.value + optimism(rounds, self.tries) if self.tries else 1.0
 
-    def learn(self, gain: float, doubt: float) -> None:
+    def learn(self, gain: float, spent: float) -> None:
         self.tries += 1
-        self.recent.add(gain, doubt)
+        self.recent.add(gain, spent)
 
 
 class TreeGrower:
@@ -72,6 +72,7 @@ class TreeGrower:
                 self._free.append(drafter)
         # The free drafters count for less at a node that the network has read.
         self._free_chances, self._network_chances = GuessChances(), GuessChances()
+        # The tokens that a network's step gains for each unit of doubt in the nodes that it reads.
         self._first_payoff, self._later_payoff = _Payoff(), _Payoff()
         self._recent_speed = _Payoff()
         self._places: dict[Row, dict[Path, _Place]] = {}

@@ -29,9 +29,9 @@ class Recorder(Proposer):
         self._progress.reset()
 
     def prepare(self, batch: Batch) -> None:
-        self._states = {"hidden": HiddenStates(len(batch.rows), ())}
+        self._states = {"hidden": HiddenStates(batch.rows, ())}
         if self.layer_inputs:
-            self._states["layers"] = HiddenStates(len(batch.rows), self.layer_inputs)
+            self._states["layers"] = HiddenStates(batch.rows, self.layer_inputs)
 
     def after_pass(self, current: Pass) -> None:
         for states in self._states.values():

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
-from transformers import DynamicCache, PreTrainedModel
+from transformers import PreTrainedModel
 
 from harness.engine import Engine
 from methods.banditspec.heads import eagle1, eagle3
@@ -26,7 +26,7 @@ class Student:
     def __init__(self, engine: Engine, files: Sequence[Path]) -> None:
         self.config = _head_config(engine)
         self._device = engine.device.torch
-        self._table = engine.model.get_input_embeddings().weight.to(self._device, torch.float32)
+        self._table = engine.model.get_input_embeddings().weight.detach().to(self._device, torch.float32)
         output = engine.model.get_output_embeddings().weight.to(self._device, torch.float32)
         self._output = output / eagle1.logit_divisor(engine.config)
         self._size = float(load_file(files[0])["hidden"].float().square().mean().sqrt())
@@ -111,18 +111,20 @@ class Eagle3Student(Student):
     def unrolled(self, text: Text) -> Iterator[torch.Tensor]:
         """For each step of a draft, its logits from every start that leaves room for it, as if all were accepted."""
         head, tokens = self.network.model, text["tokens"][:-1]
-        hidden, cache = head.embed_tokens.from_model(text["layers"][:-1]), DynamicCache()
+        inputs = head.embed_tokens.from_model(text["layers"][:-1])
         starts = torch.arange(len(tokens), device=self._device)
-        visible = starts[:, None] >= starts
+        steps = torch.zeros_like(starts)
         for step in range(min(_UNROLLED_STEPS, len(tokens))):
-            count = len(tokens) - step
-            if step:  # a later step sees the text up to its start, and its own earlier steps
-                visible = torch.cat([visible[:count], starts[:count, None] == starts[:count]], dim=1)
-            head.embed_tokens.hidden = hidden[:count]
-            mask = torch.where(visible, 0.0, -torch.inf)[None, None]
-            output = head(tokens[None, step:], mask, starts[None, step:], past_key_values=cache, use_cache=True)
-            hidden = output.last_hidden_state[0]
+            # All the steps so far run as one sequence. Each sees the text up to its start, and its own earlier steps.
+            sees_text = (steps == 0) & (starts <= starts[:, None])
+            sees_draft = (starts == starts[:, None]) & (steps <= steps[:, None])
+            mask = torch.where(sees_text | sees_draft, 0.0, -torch.inf)[None, None]
+            head.embed_tokens.hidden, places = inputs, (starts + steps)[None]
+            hidden = head(tokens[places], mask, places, use_cache=False).last_hidden_state[0, steps == step]
             yield self.network.lm_head(hidden)
+            going_on = starts[: len(hidden) - 1]
+            inputs, starts = torch.cat([inputs, hidden[:-1]]), torch.cat([starts, going_on])
+            steps = torch.cat([steps, torch.full_like(going_on, step + 1)])
 
     def weights(self) -> dict[str, torch.Tensor]:
         weights = eagle3.published_weights(self.network)

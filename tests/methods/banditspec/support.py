@@ -94,7 +94,9 @@ def reranked_tree(logits_after, room, levels=4, nodes=11, width=3):
         level = {}
         for path, score in frontier.items():
             scores, tokens = logits_after(path).log_softmax(dim=-1).topk(width)
-            level |= {(*path, token): score + each for token, each in zip(tokens.tolist(), scores.tolist(), strict=True)}
+            level |= {
+                (*path, token): score + each for token, each in zip(tokens.tolist(), scores.tolist(), strict=True)
+            }
         recorded |= level
         frontier = {path: level[path] for path in sorted(level, key=level.get, reverse=True)[:width]}
     return set(sorted(recorded, key=recorded.get, reverse=True)[:nodes])

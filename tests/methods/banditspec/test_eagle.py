@@ -72,7 +72,9 @@ def test_a_published_layout_drafts_as_the_equations_say(tiny_model, tmp_path, fa
     generate(engine, ragged_requests(), [assemble(method, engine), spy], prefill_chunk=16)
     assert len(spy.seen) > 30
     for text, _, paths in spy.seen:
-        assert [path[-1] for path in paths] == [reference_logits(model, head, text, path[:-1]).argmax() for path in paths]
+        assert [path[-1] for path in paths] == [
+            reference_logits(model, head, text, path[:-1]).argmax() for path in paths
+        ]
 
 
 def test_an_eagle_1_head_grows_eagle_2s_tree(small_engine, target, drafter_knobs):

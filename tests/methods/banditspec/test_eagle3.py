@@ -30,12 +30,16 @@ SPECULATORS_SWITCHES = dict(norm_before_residual=True, norm_before_fc=True, norm
 LAYOUTS = {
     "original": (DECODER, (2, 4, 5), {}),
     "specforge": (
-        DECODER | dict(architectures=["LlamaForCausalLMEagle3"], eagle_config={IDS: [0, 3, 5]}, fc_norm=True, norm_output=True),
+        DECODER
+        | dict(architectures=["LlamaForCausalLMEagle3"], eagle_config={IDS: [0, 3, 5]}, fc_norm=True, norm_output=True),
         (1, 4, 6),
         dict(fc_norm=True),
     ),
     "speculators": (
-        {"transformer_layer_config": DECODER | dict(layer_types=["sliding_attention"], sliding_window=7), IDS: [0, 3, 6, 7]}
+        {
+            "transformer_layer_config": DECODER | dict(layer_types=["sliding_attention"], sliding_window=7),
+            IDS: [0, 3, 6, 7],
+        }
         | SPECULATORS_SWITCHES,
         (0, 3, 6, 7),
         SPECULATORS_SWITCHES | dict(window=7),
@@ -143,7 +147,11 @@ def test_each_layout_drafts_as_the_equations_say(deep, tmp_path, layout):
         assert set(paths) == reranked_tree(drafter(text), room)
 
     # A chain that is drawn at random carries the head's whole distribution.
-    runtime, request, drafts = assemble(BanditSpec("fixed", eagle_head=str(tmp_path)), engine), Request(prompt(20), 6), []
+    runtime, request, drafts = (
+        assemble(BanditSpec("fixed", eagle_head=str(tmp_path)), engine),
+        Request(prompt(20), 6),
+        [],
+    )
     runtime.observe = lambda _, verdicts, *times, observe=runtime.observe: (
         drafts.append(verdicts[0].draft) or observe(_, verdicts, *times)
     )

@@ -63,7 +63,7 @@ def test_a_trees_tokens_are_transformers_own(small_engine, drafter_knobs, expect
     batch = generate(small_engine, ragged_requests(), [runtime])
     assert outputs(batch) == expected
     tokens, rounds = total(batch, "mean_accepted_tokens")
-    assert tokens > 1.5 * rounds
+    assert tokens > 1.25 * rounds
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import TopPLogitsWarper
 
-from harness.engine import Draft, Request, Sampling, generate, sampling
+from harness.engine import Request, Sampling, generate, sampling
 from tests.methods.banditspec.support import DRAFTERS, TOKENS, TREES, outputs, prompt, ragged_requests, speculate, total
 from tests.support.running import stock_model
 
@@ -57,8 +57,8 @@ def forget_the_residual(draft, wanted, tests, draws):
     ("arm", "owner", "name", "broken"),
     [
         ("model", sampling, "_accept_or_redraw", forget_the_residual),
-        # Every level of the tree below the root then uses the same random number.
-        ("model:2x5", Draft, "depths", property(lambda draft: [0] * len(draft.tokens))),
+        # Every level of the tree then uses the same random number.
+        ("model:2x5", sampling, "_peek", lambda random, count, peek=sampling._peek: peek(random, 1) * count),
     ],
 )
 def test_the_same_test_catches_a_broken_rule(small_engine, drafter_knobs, exact, monkeypatch, arm, owner, name, broken):
