@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import harness
+from docs.knob_tables import with_current_tables
 from harness.commands.main import dispatch
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -106,3 +107,9 @@ def test_links_lead_somewhere(page):
         if heading:
             titles = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
             assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], target
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_knob_tables_are_current(page):
+    text = PAGES[page].read_text(encoding="utf-8")
+    assert text == with_current_tables(text), "run `python docs/knob_tables.py`"

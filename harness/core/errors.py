@@ -8,11 +8,11 @@ class UserError(Exception):
     """Bad input. The message is one line that names the cause and, where there is one, the fix."""
 
 
-def unknown(kind: str, name: object, valid: Iterable[str]) -> UserError:
-    """The error for a misspelt name: it offers the nearest valid one, or else all of them."""
+def unknown(kind: str, name: object, valid: Iterable[str], otherwise: str = "") -> UserError:
+    """The error for a misspelt name: it offers the nearest valid one, or else `otherwise`, or else all of them."""
     names = sorted(valid)
     nearest = get_close_matches(str(name).lower(), names, n=1)
-    hint = f"did you mean '{nearest[0]}'?" if nearest else f"choose from {', '.join(names)}"
+    hint = f"did you mean '{nearest[0]}'?" if nearest else otherwise or f"choose from {', '.join(names)}"
     return UserError(f"unknown {kind} '{name}': {hint}")
 
 

@@ -31,30 +31,44 @@ class Knobs(Method):
     commands: ClassVar[Mapping[str, str]] = {"fit-basis": "methods.cachegen.training.command:fit_basis"}
     self_check: ClassVar[Mapping[str, Any]] = {"codec": TEXT}
 
+    # The codec is `released`, `paper`, `uniform`, `transform` or `text`. The last sends only the tokens, and is
+    # lossless.
     codec: str = "released"
+    # This is the codec's quality, where 1 gives the smallest stream. With `rule=paper` it is the level used while the
+    # bandwidth is unknown.
     level: int = 2
-    chunk_size: int = 1500
+    chunk_size: int = 1500  # The context is encoded and sent in chunks of this many tokens, at most 30,000.
 
-    bandwidth_gbps: float = 3.0
-    trace: str | None = None  # a file of bandwidths, used in place of the constant
-    total_traces: int = 5
-    link: str = "modelled"  # or emulated: the receiver really waits
-    slo: float | None = None  # seconds to the first token
-    rule: str | None = None  # paper where there is an slo, else fixed
+    bandwidth_gbps: float = 3.0  # The link carries this many gigabits a second.
+    trace: str | None = None  # This file gives a bandwidth for each chunk, in place of `bandwidth_gbps`.
+    total_traces: int = 5  # Only this many of that file's traces are used, counted from its start.
+    # With `modelled`, waits for the link are added to the clock. With `emulated`, the receiver really waits.
+    link: str = "modelled"
+    # The first token is due after this many seconds. An adaptive rule takes 2 if none is given.
+    slo: float | None = None
+    # This rule chooses each chunk's level: `fixed`, `paper` or `released`. The default is `paper` if there is an `slo`,
+    # and otherwise `fixed`.
+    rule: str | None = None
 
-    basis: str | None = None  # transform: a file from `harness fit-basis`
-    calibration: str | None = None  # transform: text to fit the basis on, in place of the shipped text
-    recent_tokens: int = 256  # transform: steps get finer over this many last tokens
+    basis: str | None = None  # The `transform` codec uses this file, which `harness fit-basis` writes.
+    # The `transform` codec fits its basis on this UTF-8 file, of 512 tokens to 256 KiB, in place of the shipped text.
+    calibration: str | None = None
+    # The `transform` codec quantises this many of the context's last tokens more finely; 0 turns that off.
+    recent_tokens: int = 256
 
-    bins: int | None = None  # uniform: in place of the level's
-    key_first_layers: int | None = None  # released: this and the rest replace the level's own
-    key_second_layers: int | None = None
-    key_first_bins: int | None = None
-    key_second_bins: int | None = None
-    key_third_bins: int | None = None
+    # The `uniform` codec rounds to this many bins, from 4 to 256, in place of its level's number. Up to 16 bins take 4
+    # bits a value, and more take 8.
+    bins: int | None = None
+    # In the `released` codec, the first group of key layers ends before this layer.
+    key_first_layers: int | None = None
+    key_second_layers: int | None = None  # The second group of key layers ends before this layer.
+    key_first_bins: int | None = None  # Keys in the first group are rounded to this many bins.
+    key_second_bins: int | None = None  # Keys in the second group are rounded to this many bins.
+    key_third_bins: int | None = None  # Keys in the remaining layers are rounded to this many bins.
+    # In the `released` codec, the first group of value layers ends before this layer.
     value_first_layers: int | None = None
-    value_first_bins: int | None = None
-    value_second_bins: int | None = None
+    value_first_bins: int | None = None  # Values in the first group are rounded to this many bins.
+    value_second_bins: int | None = None  # Values in the remaining layers are rounded to this many bins.
 
     @property
     def rule_in_force(self) -> str:

@@ -1,4 +1,4 @@
-"""The expert cache's knobs. docs/methods/expert_cache.md explains each."""
+"""The expert cache's knobs."""
 
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
@@ -31,34 +31,72 @@ class Knobs(Method):
     commands: ClassVar = {"train-predictor": "methods.expert_cache.training.command:train_predictor"}
     self_check: ClassVar = {"cache_rate": 0.25}
 
-    mode: str = "live"  # live, replay, or accelerate: whole layers offloaded, at equal memory
+    # `live` runs the model. `replay` runs the cache's decisions over a recorded trace, with no model. `accelerate` is a
+    # baseline that offloads whole blocks, in equal memory.
+    mode: str = "live"
+    # The cache has slots for this share of the routed experts, rounded to a whole number. One slot a layer is enough,
+    # even where a token uses more experts than that.
     cache_rate: float = 0.5
+    # This policy chooses the expert to evict: `lru`, `fifo`, `lfu`, `nn`, `min`, `static-1` or `static-2`.
     cache_policy: str = "lru"
+    # Each layer has an equal share of the slots, and the first layers take one each of any that are left over. With
+    # `false`, all layers share one pool.
     per_layer_cache: bool = True
-    link_gbps: float | None = None  # throttles the copies
-    expert_bits: int | None = None  # 8 or 4: lossy
-    cache_trace_path: str | None = None  # recorded by the sweep itself by default
+    # Copies are slowed to this many gigabits a second, and the row's timing then says `emulated`.
+    link_gbps: float | None = None
+    # Experts are quantised to 8 bits (int8, with a scale for each row) or 4 (NF4, in blocks of 64), which is lossy.
+    # Slots hold the codes, and each use expands them. It needs the `quant` extra.
+    expert_bits: int | None = None
+    # Replay and the `min` policy read this trace. By default the sweep records its own.
+    cache_trace_path: str | None = None
 
-    num_predict_expert_per_layer: int | None = None  # the router's k by default; 0 turns prefetch off
-    early_preempt: bool | None = None  # on if prefetching
-    reorder_experts: bool | None = None  # on if prefetching
+    # This many experts are prefetched for each layer in each pass, up to the layer's slots. The default is the number
+    # that one token uses, and 0 turns prefetching off. A batch's scores are summed, so raise it with the batch size.
+    num_predict_expert_per_layer: int | None = None
+    # All the experts that a layer needs are requested as soon as its router has chosen. Loading one of them never
+    # evicts another, or a prefetched expert that has yet to be used, unless the policy has no other victim. By default
+    # it is on when prefetching is.
+    early_preempt: bool | None = None
+    # A layer's experts run in order of readiness: loaded, being copied, partly loaded, absent. By default it is on when
+    # prefetching is.
+    reorder_experts: bool | None = None
+    # A prefetch copies one weight tensor at a time, so a missing expert waits for at most one tensor.
     chunk_prefetch: bool = True
+    # An expert that is needed now is copied before any queued prefetches. With `false`, copies run in the order in
+    # which they were requested.
     demand_first: bool = True
+    # A predicted expert that is already cached counts as recently used, and is protected like a prefetched one.
     promote_hit_in_prefetch: bool = True
-    cache_only: bool | None = None  # copies never overlap computation; see `for_workload`
+    # Copies run in the computing thread, and so never overlap computation. By default it is on only on a CPU with
+    # neither `threads` nor `link_gbps` set, where a copying thread would compete with computation for the cores.
+    cache_only: bool | None = None
+    # Prefetching may run at most this many layers ahead of computation. By default there is no limit.
     max_prefetch_layer_distance: int | None = None
-    limit_layer_0_num_predict: int = -1
+    limit_layer_0_num_predict: int = -1  # At most this many experts are prefetched for layer 0; -1 sets no limit.
 
-    predictor_model_path: str | None = None  # from `harness train-predictor`; the model's own routers by default
-    predict_input_mode: str | None = None  # this and the next five are a trained predictor's own by default
+    # This file, from `harness train-predictor`, predicts the experts in place of the model's own routers. The
+    # predictor's other knobs are then read from the file, and a different value is refused.
+    predictor_model_path: str | None = None
+    # A trained predictor reads this input. Training takes `moe_layer_logits` by default.
+    predict_input_mode: str | None = None
+    # A trained predictor has a network for each pair of source and target layer (`sep`, the default for the default
+    # input) or one for each source layer (`legacy`).
     predictor_type: str | None = None
+    # Predictions are made at every n-th layer, which is called a source layer. The default is 1.
     layer_predict_interval: int | None = None
+    # Source layer l predicts the layers below l plus this window that no earlier source has predicted. The default is
+    # 3.
     layer_predict_max_window: int | None = None
+    # Source layer 0 has this window. By default it has the same as the others, except in training, where it has 1
+    # unless dense layers come first.
     limit_layer_0_window: int | None = None
+    # In a trained predictor, source layer 0 reads the last block's output for the previous token. It is off by default.
     layer_predict_use_last_output: bool | None = None
 
+    # A timeline of passes, experts, stalls and copies is written, which Perfetto opens. Experts then run one at a time,
+    # so that each has its own span.
     trace_event: bool = False
-    module_trace_event: bool = False
+    module_trace_event: bool = False  # The timeline is written with a span for each part of each block as well.
 
     @property
     def trace_file(self) -> Path | None:

@@ -34,10 +34,16 @@ class Pml(Rescorable):
 
     name = "pml"
 
-    path: str | None = None  # a prompt file, a folder of them, or a table with the columns prompt, answers, id
-    schema: str | None = None  # a schema file or a folder of them; the prompts' folder by default
-    scorer: str = "f1"  # for prompts that have answers
-    max_tokens: int | None = None  # cuts the middle out of any longer run of a schema's text
+    # The prompts are in this file (`.pml` or `.xml`), folder of such files, or table. A table has the column `prompt`,
+    # and may have `answers` and `id`. By default a built-in example runs.
+    path: str | None = None
+    # The schemas are in this file or folder, which by default is the prompts' folder. Every `.pml` and `.xml` file
+    # directly inside it must be a schema or a prompt.
+    schema: str | None = None
+    scorer: str = "f1"  # This scorer is applied to the prompts that have answers.
+    # Any longer run of a schema's text has its middle cut out, down to this many tokens. `max_prompt_tokens` does not
+    # apply to PML.
+    max_tokens: int | None = None
 
     def validate(self) -> None:
         require_choice("scorer", self.scorer, registry.scorers())

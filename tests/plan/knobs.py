@@ -13,8 +13,8 @@ class Trim(Method):
     name = "trim"
     seams = frozenset({Seam.KEEP})
     aliases = ("rate",)
-    rate: float = 0.5
-    window: int = 8
+    rate: float = 0.5  # This share stays.
+    window: int = 8  # This many tokens vote.
     layers: list[int] = field(default_factory=list)
     note: str | None = None
 

@@ -60,6 +60,7 @@ def test_a_dry_run_lists_a_files_points_without_m_and_writes_nothing(desk, harne
         ("--config-name absent", "absent"),
         ("-m hydra/sweeper=basic", "harness's own sweeper"),
         ("list model", "did you mean 'models'?"),
+        ("list zzzz", "`harness list` shows them all"),
         ("status absent", "no results folder"),
     ],
 )
@@ -70,10 +71,20 @@ def test_misuse_is_refused(harness, arguments, message):
 
 def test_list_shows_plugins_and_their_knobs(desk, harness):
     desk.write("conf/sweeps/own.yaml", "description: My grid\nsizes: {tiny: {limit: 1}}")
-    shown = harness("list", "plugins=[knobs.py]", "--config-dir", "conf")
+    shown = harness("list", "methods", "datasets", "models", "sweeps", "plugins=[knobs.py]", "--config-dir", "conf")
     for text in ("Keeps less.", "trim.window=8", "rate is short for trim.rate", "dataset.task=first", "./sparse"):
         assert text in shown
     assert "My grid" in shown and "size=tiny" in shown and "Prune(" not in shown
+
+
+def test_list_is_an_overview_with_detail_by_name(desk, harness):
+    overview = harness("list", "plugins=[knobs.py]")
+    assert "Keeps less." in overview and "trim.window" not in overview
+    assert len(overview.splitlines()) < 80
+    assert "trim.window=8\n      This many tokens vote.\n" in harness("list", "trim", "plugins=[knobs.py]")
+    assert harness("list", "rate", "plugins=[knobs.py]") == "method=trim\n  trim.rate=0.5\n      This share stays.\n"
+    assert {"method=snapkv", "sweep=snapkv"} <= set(harness("list", "snapkv").splitlines())
+    assert {"  batch_size=1", "  model.id=(required)"} <= set(harness("list", "keys").splitlines())
 
 
 def test_every_shipped_sweep_plans_at_every_size_without_torch_or_a_network(tmp_path):
