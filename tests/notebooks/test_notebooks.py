@@ -6,8 +6,6 @@ from jupyter_client import AsyncKernelManager
 from jupyter_core.utils import run_sync
 from nbclient import NotebookClient
 
-from harness.core import registry
-
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 NO_MODEL = "import sys; assert not {'torch', 'transformers'} & set(sys.modules)"
 
@@ -21,9 +19,9 @@ def kernel():
         run_sync(manager.shutdown_kernel)(now=True)
 
 
-def test_every_shipped_method_has_a_notebook():
-    shipped = {name for name, method in registry.methods().items() if method.__module__.startswith("methods.")}
-    assert {path.stem for path in NOTEBOOKS.glob("*.ipynb")} == shipped | {"methods"}
+def test_every_reference_sweep_has_a_notebook():
+    tables = {path.stem.partition("-")[0] for path in (NOTEBOOKS.parent / "results" / "reference").glob("*.csv")}
+    assert {path.stem for path in NOTEBOOKS.glob("*.ipynb")} == tables
 
 
 @pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
