@@ -108,6 +108,10 @@ class Eviction(Method):
         has_budget = workload.kv_fraction is not None or workload.kv_budget is not None
         return super().columns(workload) | ({} if has_budget else {"kv_budget": DEFAULT_BUDGET})
 
+    @property
+    def carries_state(self) -> bool:
+        return self.precompute
+
     def start(self, job: Any) -> "Runtime":
         from harness.eviction.precomputed import Precomputed
 
