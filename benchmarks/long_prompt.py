@@ -20,7 +20,7 @@ from harness.runner.job import Job, ModelCache
 from methods.prompt_cache import PromptCache
 
 PROMPT_TOKENS = 4096
-_STEPS = 64
+_STEPS = 32
 _OWN_TOKENS = 64
 
 
@@ -57,10 +57,22 @@ def decode_step_ms(batches: Mapping[str, Batch]) -> dict[str, float]:
         scheduler.step()
         return {"ms": batch.elapsed() * 1e3}
 
-    for row in (row for batch in batches.values() for row in batch.rows):
-        row.request, row.finish_reason = replace(row.request, max_new_tokens=len(row.output) + _STEPS), None
+    for batch in batches.values():
+        batch.rows = [_resumed(row, batch) for row in batch.rows]
     steps = {name: partial(one_step, batch, Scheduler(batch, (), chunk=1)) for name, batch in batches.items()}
-    return {name: times["ms"] for name, times in alternate(steps, _STEPS).items()}
+    times = alternate(steps, _STEPS)
+    if any(len(row.output) != row.request.max_new_tokens for batch in batches.values() for row in batch.rows):
+        raise AssertionError("not every timed step decoded a token")
+    return {name: each["ms"] for name, each in times.items()}
+
+
+def _resumed(row: Row, batch: Batch) -> Row:
+    """A finished row, with `_STEPS` more tokens to go."""
+    request = replace(row.request, max_new_tokens=len(row.output) + _STEPS)
+    resumed = Row(row.index, request, 0, batch.engine.source.tokenizer)
+    resumed.skip(len(request.prompt))
+    resumed.commit(row.output)
+    return resumed
 
 
 def stage_times(row: Row) -> dict[str, float]:
