@@ -39,12 +39,12 @@ def brute_force(stock, request, ratio):
     prompt, stored, start = request.prompt, {}, 0
     for document in TOKENIZER.decode(prompt[: request.context_length]).split("\n\n"):
         places, cache = range(start, start + len(document)), DynamicCache()
-        stock(torch.tensor([ids(document)]), position_ids=torch.tensor([places]), past_key_values=cache)
+        stock(torch.tensor([ids(document)]), None, torch.tensor([places]), cache)
         for slot, place in enumerate(places):
             stored[place] = [(layer.keys[0, :, slot], layer.values[0, :, slot]) for layer in cache.layers]
         start = places.stop + 2
     exact = DynamicCache()
-    stock(torch.tensor([prompt]), past_key_values=exact)
+    stock(torch.tensor([prompt]), None, None, exact)
     moved = {
         place: float((exact.layers[1].keys[0, :, place] - kv[1][0]).square().sum()) for place, kv in stored.items()
     }
@@ -56,7 +56,7 @@ def brute_force(stock, request, ratio):
                 keys[0, :, place], values[0, :, place] = stored[place][layer]
             return super().update(keys, values, layer, *others, **named)
 
-    return stock(torch.tensor([prompt]), past_key_values=Stale()).logits[0, -1]
+    return stock(torch.tensor([prompt]), None, None, Stale()).logits[0, -1]
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "mistral"])
