@@ -20,8 +20,8 @@ _SETTINGS = (
 def tasks(data: Path) -> dict[str, tuple[str, ...]]:
     longbench = ("dataset=longbench", "dataset.task=multi_news", f"dataset.path={data / 'longbench'}")
     return {
-        "needle": ("dataset=needle", "dataset.length=192", "limit=16"),
-        "multi_news": (*longbench, "max_prompt_tokens=192", "max_new_tokens=32", "limit=8"),
+        "needle": ("dataset=needle", "dataset.length=160", "limit=12"),
+        "multi_news": (*longbench, "max_prompt_tokens=160", "max_new_tokens=24", "limit=8"),
     }
 
 
