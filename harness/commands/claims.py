@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _NOT_HOLDING = 1
+_DETAILS = ("published", "measured", "test", "model", "differs", "reason")
 
 
 def claims(*sources: Source, sweep: str | Sequence[str] = ()) -> "pd.DataFrame":
@@ -90,8 +91,7 @@ def _render(verdicts: list[Verdict], kind: str) -> bytes:
     lines = []
     for row in rows:
         lines.append(f"{row['verdict'].upper()}: {row['claim']}" + f" ({row['source']})" * bool(row["source"]))
-        names = ("published", "measured", "test", "model", "differs", "reason")
-        lines += [*(f"  {name:10} {row[name]}" for name in names if row[name]), ""]
+        lines += [*(f"  {name:10} {row[name]}" for name in _DETAILS if row[name]), ""]
     counts = Counter(verdict.outcome for verdict in verdicts)
     lines.append(", ".join(f"{outcome}: {counts[outcome]}" for outcome in get_args(Outcome)))
     return "".join(one_line(line) + "\n" for line in lines).encode(errors="replace")

@@ -77,7 +77,7 @@ def parse(argv: list[str]) -> None:
     table = read_chosen(arguments, arguments.samples)
     if arguments.against:
         changes = [name for name in arguments.columns if name.endswith("_change")]
-        table = compare_with_rivals(table, runs_behind(arguments), changes)
+        table = compare_with_rivals(table, runs_behind(arguments), ["speedup", *changes])
         print(against_note(table), file=sys.stderr)
     write_table(arguments.output, _render(table, kind, arguments.columns), len(table))
     print_remarks(table)

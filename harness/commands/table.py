@@ -16,12 +16,14 @@ from harness.commands.parse import (
 from harness.core.errors import require, require_choice
 from harness.results.against import against_note, compare_with_rivals, comparison_column
 from harness.results.budgets import on_one_budget
+from harness.results.columns import BASELINE_METHOD
 from harness.results.display import LABEL, heading, with_labels
 from harness.results.files import to_csv
 from harness.results.markup import WRITERS, one_line
 from harness.results.paper import Paper
 from harness.results.pivot import Pivot
 from harness.results.renaming import Renaming
+from harness.results.rivals import table_of
 from harness.results.table import Table
 
 _MOST_DECIMALS = 12
@@ -67,6 +69,7 @@ def table(argv: list[str]) -> None:
 
 def _compared(results: Table, arguments: argparse.Namespace) -> Table:
     """An average is one more comparison, so the table is laid out first in order to count them."""
+    results = table_of([row for row in results.rows() if row["rival"] or row["method"] != BASELINE_METHOD])
     pivot = Pivot(results, arguments.rows, arguments.across)
     scored = "score_change" in map(comparison_column, arguments.value)
     averages = sum(bool(one.note) for one in pivot.slices(["score"], arguments.average == "categories")) * scored

@@ -58,7 +58,7 @@ def marked_words(one: str, other: str) -> tuple[list[Piece], list[Piece]]:
     words = [_WORDS.findall("…" * (start > 0) + text[start:end] + "…" * (len(text) > end)) for text in (one, other)]
     sides: tuple[list[Piece], list[Piece]] = ([], [])
     # A space alone is no likeness: it would break a changed passage into its words.
-    matcher = SequenceMatcher(str.isspace, *words, autojunk=False)
+    matcher = SequenceMatcher(str.isspace, words[0], words[1], autojunk=False)
     for change, *ends in matcher.get_opcodes():
         for side, own, (first, last) in zip(sides, words, (ends[:2], ends[2:]), strict=True):
             if last > first:

@@ -1,6 +1,6 @@
 """Compares each point with its rival sample by sample, in place of its baseline."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -28,15 +28,17 @@ def comparison_column(measure: str) -> str:
     return measure if is_comparison(measure) else _SPEEDUP_OF.get(measure, f"{measure}_change")
 
 
-def compare_with_rivals(table: Table, runs: list[Run], measures: Iterable[str] = (), more: int = 0) -> Table:
-    """Fills `score_change`, the speed-ups and each measure's change for a table that has the column `rival`.
+def compare_with_rivals(table: Table, runs: list[Run], measures: Sequence[str] = (), more: int = 0) -> Table:
+    """Fills `score_change` and each measure's comparison, for a table that has the column `rival`.
 
-    By Bonferroni's correction, all of a column's intervals hold together, with those of `more` comparisons.
+    Without `measures`, times are compared too. By Bonferroni's correction, all of a column's intervals hold together,
+    with those of `more` comparisons.
     """
     rows = list(table.rows())
     count = sum(map(is_compared, rows)) + more
     asked = [comparison_column(name) for name in (*measures, *filter(table.distinct, ["kl"]))]
     changes = [name for name in dict.fromkeys(asked) if name not in (*SPEEDUPS, "score_change")]
+    timed = not measures or any(name in SPEEDUPS for name in asked)
     for name in changes:
         require_choice("column", name.removesuffix("_change"), table.columns)
     emptied = dict.fromkeys(part for name in ("score_change", *SPEEDUPS, *changes) for part in (name, *bounds(name)))
@@ -56,7 +58,9 @@ def compare_with_rivals(table: Table, runs: list[Run], measures: Iterable[str] =
             rival = rival_of.get((row["rival"], row["hardware"])) or anywhere[row["rival"]]
             ours = _in_group(samples_of(row["point"], row["hardware"]), row, table.by)
             theirs = samples_of(rival["point"], rival["hardware"])
-            found = _compared(found, rival, _Paired(ours, theirs, ALPHA / count), changes)
+            paired = _Paired(ours, theirs, ALPHA / count)
+            found = _with_changes(found, rival, paired, changes)
+            found = _with_speedups(found, rival, paired) if timed else found
         elif row["rival"]:
             found |= {name: 1.0 for measure, name in _SPEEDUP_OF.items() if row[measure] is not None}
             measured = [
@@ -83,7 +87,7 @@ def _in_group(samples: Samples, row: Row, by: list[str]) -> Samples:
     return samples
 
 
-def _compared(row: Row, rival: Row, paired: "_Paired", changes: list[str]) -> Row:
+def _with_changes(row: Row, rival: Row, paired: "_Paired", changes: list[str]) -> Row:
     row = row | spread("score_change", paired.score_change(bool(row["lossless"] and rival["lossless"])))
     if rival.get("score_caveat") and not row.get("score_caveat"):
         row = with_warning(row, f"for its rival, {rival['score_caveat']}") | {"score_caveat": rival["score_caveat"]}
@@ -91,6 +95,10 @@ def _compared(row: Row, rival: Row, paired: "_Paired", changes: list[str]) -> Ro
         measure = name.removesuffix("_change")
         if row.get(measure) is not None and rival.get(measure) is not None:
             row |= spread(name, paired.change(measure))
+    return row
+
+
+def _with_speedups(row: Row, rival: Row, paired: "_Paired") -> Row:
     if row["hardware"] != rival["hardware"]:
         return with_warning(row, "no speed-up: its rival ran on other hardware")
     besides = [pairing.interleaved_baseline(each) for each in (paired.ours, paired.theirs)]

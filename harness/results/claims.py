@@ -36,8 +36,8 @@ class Verdict:
     def test(self) -> str:
         claim = self.claim
         edge = f"at least {claim.at_least:g}" if claim.at_least is not None else f"at most {claim.at_most:g}"
-        rival = f" against {' '.join(_as_text(claim.against))}" if claim.against else ""
-        return f"{claim.measure}{rival} is {edge}"
+        rival = f", against {' '.join(_as_text(claim.against))}" if claim.against else ""
+        return f"{claim.measure} is {edge}{rival}"
 
     @property
     def measured(self) -> str:

@@ -14,7 +14,7 @@ from harness.results.table import Table
 _CLEAR, _WARNED, _NOT_MEASURED = "*", "†", "‡"
 _MARKS = {
     _CLEAR: "The interval excludes a tie.",
-    _WARNED: "The point has a warning, which harness parse shows.",
+    _WARNED: "The point has a warning.",
     _NOT_MEASURED: "The time is emulated or modelled.",
 }
 _NO_POINT = "–"

@@ -25,8 +25,8 @@ def with_rivals(table: Table, conditions: list[str], chosen: Table) -> Table:
     found = {_identity(row, table): matcher.rival(row) for row in rows if _identity(row, table) in wanted}
     against = " ".join(conditions)
     compared = [key for key, (rival, _) in found.items() if rival and rival["point"] != key[0]]
-    reason = next((reason for _, reason in found.values() if reason), "no other point has finished")
-    require(compared, f"nothing can be compared against {against}: {reason}")
+    why_not = next((reason for _, reason in found.values() if reason), "no other point has finished")
+    require(compared, f"nothing can be compared against {against}: {why_not}")
     found |= {_identity(rival, table): (rival, None) for rival, _ in found.values() if rival}
     kept = []
     for row in table.rows():

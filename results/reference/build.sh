@@ -9,6 +9,10 @@ draw() { harness plot "$sweep.csv" -o "$sweep-$1.png" "${@:2}"; }
 
 for sweep in ${@:-methods expert_cache snapkv prompt_cache cachegen banditspec}; do
     harness parse "$runs/$sweep" -o "$sweep.csv"
+    if grep -q '^claims:' "../../sweeps/$sweep.yaml"; then
+        # A claim that does not hold gives the exit code 1, and is a result like any other.
+        harness claims "$sweep.csv" --sweep "$sweep" -o "$sweep-claims.csv" || [ $? = 1 ]
+    fi
     case $sweep in
     methods)
         python -c 'import harness, harness.report as report
