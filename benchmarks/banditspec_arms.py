@@ -7,7 +7,7 @@ from benchmarks.comparison import Comparison
 from benchmarks.speculation import Heat, load_target, race, requests_of, tokens_a_round, tokens_per_s
 from methods.banditspec import BanditSpec
 
-FIXED = ("suffix:5", "suffix:5x7", "recall:4x7", "recycling:4x7")
+FIXED = ("suffix:3x3", "suffix:3", "lookup:3", "recycling:3x3")
 METHODS = {
     "plain": None,
     "default": BanditSpec(),

@@ -11,6 +11,7 @@ import torch
 
 from harness.core.native import load_library
 from harness.engine.attention import AttendLayer, Attention, AttentionRule
+from harness.engine.cpu import moves
 from harness.engine.kv.block import KVShape
 from harness.engine.kv.layout import PassLayout
 from harness.engine.kv.tables import PageTables
@@ -32,6 +33,7 @@ class NativeAttention(Attention):
     """Raises UserError if the kernels cannot be compiled."""
 
     name = "native"
+    move_forward = staticmethod(moves.move_forward)
 
     def __init__(self, shapes: Sequence[KVShape], dtype: torch.dtype) -> None:
         self._kernels = [_kernel(shape, dtype) for shape in shapes]

@@ -29,7 +29,7 @@ _RANK_CHANCES = tuple(0.5 / rank**1.5 for rank in range(1, _SUCCESSORS + 1))
 
 _MOST_CONTEXTS = 1 << 16
 _MEMORY = 10  # predictions in a context's running mean
-_COMMON_TOKENS = 6
+_COMMON_TOKENS = 3
 
 
 class Recycler(FreeDrafter):

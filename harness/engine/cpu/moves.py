@@ -1,0 +1,28 @@
+"""Keeps a tree's accepted path. The work is so small that the number of calls decides its time."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from harness.engine.kv.pages import PAGE, PagePool
+from harness.engine.kv.tables import PageTables
+
+
+def move_forward(tables: PageTables, seat: int, count: int, chosen: Sequence[int]) -> None:
+    """As `contents.move_forward`, but it finds all the layers' slots at once, and skips entries that are in place."""
+    moves = np.array([(place, node) for place, node in enumerate(chosen) if place != node]).T
+    entries = np.maximum(tables.lengths[:, seat, :, None] - count, 0) + moves.ravel()
+    pages = np.take_along_axis(tables.pages[:, seat], entries // PAGE, axis=2).astype(np.int64)
+    targets, sources = np.split(pages * PAGE + entries % PAGE, 2, axis=2)
+    by_layer = tables.derived("entries", lambda: [_entries(pool) for pool in tables.exact])
+    for layer, heads in enumerate(tables.heads[:, seat].tolist()):
+        target, source = targets[layer, :heads], sources[layer, :heads]
+        for buffer in by_layer[layer]:
+            buffer[target] = buffer[source]
+
+
+def _entries(pool: PagePool) -> list[np.ndarray]:
+    """Each buffer as a flat array of opaque entries."""
+    arrays = [buffer.view(torch.uint8).view(pool.capacity * PAGE, -1).numpy() for buffer in pool.buffers]
+    return [array.view(f"V{array.shape[1]}")[:, 0] for array in arrays]
