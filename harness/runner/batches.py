@@ -51,8 +51,7 @@ class BatchRunner:
 
     def repeat(self, repeat: int, first: int = 0) -> Iterator[Measured]:
         """One pass over the batches, from the `first` on."""
-        for backend in filter(None, (self.backend, self.baseline)):
-            backend.reset()
+        self._rewind(0)
         guard, elapsed_s = self.supervision.guard, 0.0
         for number in range(first, self.count):
             run = partial(self._measure, number, self.requests(number), baseline_first=(repeat + number) % 2 == 0)
@@ -74,9 +73,10 @@ class BatchRunner:
 
     def _rewind(self, number: int) -> None:
         """Restores the state before a batch, so that a cache does not meet a request for the second time."""
-        self.backend.reset()
-        for earlier in range(number if self.carries_state else 0):
-            self._generate(self.backend, earlier, self.requests(earlier))
+        for backend in filter(None, (self.backend, self.baseline)):  # a server that is the baseline has a cache too
+            backend.reset()
+            for earlier in range(number if self.carries_state else 0):
+                self._generate(backend, earlier, self.requests(earlier))
 
     def _begin(self, backend: Backend, number: int) -> bool:
         """Announces the batch, unless it has had a worker killed. The baseline may not fit where the method does."""

@@ -88,6 +88,15 @@ def test_a_disturbed_batch_is_measured_again_from_the_same_state(machine, carrie
         assert [each.completions[0].output_ids for each in measured] == [[number] for number in range(6)]
 
 
+def test_a_baseline_beside_the_method_is_rewound_with_it(machine):
+    machine.busy = [(2.5, 6)]
+    supervision = Supervision(drift.DriftGuard(30))
+    runner = BatchRunner(Cache(machine), Cache(machine), lambda number: [Request([number], 1)], 3, True, supervision)
+    both = [(each.completions[0], each.baseline[0]) for each in runner.repeat(0)]
+    assert [side.output_ids for pair in both for side in pair] == [[0], [0], [1], [1], [2], [2]]
+    assert [side.last_token_s for pair in both for side in pair] == pytest.approx([1] * 6)
+
+
 def test_a_slow_spell_that_only_the_probe_sees_is_waited_out(machine):
     machine.slow = [(2.2, 12)]
     assert run(machine)[1] == pytest.approx([1] * 6, abs=0.05)
