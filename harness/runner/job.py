@@ -168,7 +168,8 @@ class Job:
                 engine.device.release()
             if supervision.guard:
                 # A probe on the GPU would take memory from a server.
-                supervision.guard.watch(point.workload.device if point.backend.is_engine else "cpu")
+                device = point.workload.device if point.backend.is_engine else "cpu"
+                supervision.guard.watch(device, paired=baseline is not None)
             yield runner
             if supervision.guard:
                 self.figures["guard_ms"] = runner.guard_s * 1e3

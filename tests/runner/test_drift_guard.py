@@ -97,6 +97,15 @@ def test_a_baseline_beside_the_method_is_rewound_with_it(machine):
     assert [side.last_token_s for pair in both for side in pair] == pytest.approx([1] * 6)
 
 
+@pytest.mark.parametrize(("paired", "attempts"), [(False, 1), (True, 2)])
+def test_slight_contention_is_left_to_the_interval_unless_the_times_are_paired(machine, paired, attempts):
+    machine.busy = [(0.5, 0.6)]
+    guard, backend = drift.DriftGuard(30), Cache(machine)
+    guard.watch("cpu", paired)
+    guard.measure(lambda: backend.generate([Request([0], 1)]), backend.reset)
+    assert backend.calls == attempts
+
+
 def test_a_slow_spell_that_only_the_probe_sees_is_waited_out(machine):
     machine.slow = [(2.2, 12)]
     assert run(machine)[1] == pytest.approx([1] * 6, abs=0.05)
