@@ -41,7 +41,7 @@ def read_trace(path: str, limit: int, block_tokens: int, fits: Callable[[Entry],
     for row in read_rows(path, ["timestamp"]):
         layout = layout or _layout(row)
         prompt_tokens, output_tokens = _count(row, layout.prompt_column), _count(row, layout.output_column)
-        category = row.text("Log Type", empty=True).strip() if row.has("Log Type") else ""
+        category = " ".join(row.text("Log Type", empty=True).split()) if row.has("Log Type") else ""
         blocks = _blocks(row, prompt_tokens, block_tokens)
         entry = Entry(0.0, prompt_tokens, output_tokens, blocks, category or None)
         if not (prompt_tokens and output_tokens and fits(entry)):
