@@ -36,6 +36,10 @@ class Method:
     def validate(self, workload: Workload, model: ModelFacts | None, others: tuple["Method", ...]) -> None:
         """Raises UserError, before any weights load. `model` is None in a dry run that cannot reach the hub."""
 
+    def notes(self, workload: Workload) -> list[str]:
+        """What to tell the user, while planning, about settings that are valid but may mislead."""
+        return []
+
     def knobs(self) -> dict[str, Any]:
         """The knobs that apply, with the values in force. They become the columns `<name>.<knob>`."""
         return asdict(self)

@@ -15,10 +15,6 @@ from harness.core.pretrained.overrides import apply_overrides
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
-# Architectures that our engine cannot run, by the `model_type` of the model or of the text model inside it.
-# Each reason completes "<model_type> models are not supported: ".
-UNSUPPORTED_ARCHITECTURES: dict[str, str] = {}
-
 
 @dataclass
 class ModelConfig:
@@ -185,10 +181,3 @@ def models_resolved() -> Iterator[list[ModelConfig]]:
         yield _watchers[-1]
     finally:
         _watchers.pop()
-
-
-def require_supported_architecture(facts: ModelFacts) -> None:
-    """Refuses, from config.json alone, a model that our engine cannot run."""
-    for config in (facts.config, facts.config.get("text_config") or {}):
-        reason = UNSUPPORTED_ARCHITECTURES.get(config.get("model_type", ""))
-        require(reason is None, f"{config.get('model_type')} models are not supported: {reason}")

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from harness.core.digest import digest
 from harness.core.errors import require
+from harness.core.pretrained.supported import require_supported_architecture
 from harness.engine.compiled import CompiledDecoder
 from harness.engine.device import Device
 from harness.engine.graphs import Network, PassKind
@@ -44,7 +45,7 @@ class Engine:
 
     def __init__(self, source: ModelSource, device: Device, loader: ModelLoader | None = None) -> None:
         self.source, self.device, self.dtype, self.loader = source, device, source.dtype, loader
-        wiring.windows(source.config)  # refuses some models before their weights load
+        require_supported_architecture(source.config.to_dict())
         self.model = (loader(source, device) if loader else source.load(device)).requires_grad_(False)
         self.config = self.model.config.get_text_config()
         # Names what computed a KV entry: model, revision, dtype and how the weights were loaded.
@@ -65,7 +66,11 @@ class Engine:
         device.release()
 
     def _learn_layers(self) -> None:
-        self._run_without_store(probe := Probe())
+        try:
+            self._run_without_store(probe := Probe())
+        except wiring.CallDropped:
+            self._forward = wiring.relay(self.model, self._forward)
+            self._run_without_store(probe := Probe())
         self.attention_layers, self.kv_shapes = probe.layers(), probe.shapes()
         require(
             len(self.attention_layers) >= self.config.num_hidden_layers and probe.saw_hidden,

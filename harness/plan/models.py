@@ -16,11 +16,11 @@ from harness.core.models import (
     ModelConfig,
     ModelFacts,
     ModelParts,
-    require_supported_architecture,
 )
 from harness.core.pretrained.architectures import causal_classes, is_wrapper
 from harness.core.pretrained.chat_template import TOKENIZER_FILES
 from harness.core.pretrained.files import ModelFiles
+from harness.core.pretrained.supported import require_supported_architecture
 from harness.core.workload import Workload
 
 LOADING_BACKENDS = ("harness", "transformers")  # the others are servers, with weights of their own
@@ -103,7 +103,7 @@ def require_loadable(parts: ModelParts, backend: BackendConfig) -> None:
     """Refuses a model that the back end could not load, before any weights are downloaded."""
     config, settings = parts.config, parts.settings
     if backend.is_engine:
-        require_supported_architecture(parts.facts)
+        require_supported_architecture(parts.facts.config)
     if backend.name not in LOADING_BACKENDS:
         require(not settings.adapter, f"model.adapter does nothing with backend={backend.name}: give it to the server")
         return

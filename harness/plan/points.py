@@ -63,6 +63,7 @@ class Resolver:
         if not any(Seam.KEEP in method.seams for method in methods):
             workload.kv_fraction = workload.kv_budget = None
         self._validate(methods, workload, None)
+        self.notes += [note for method in methods for note in method.notes(workload) if note not in self.notes]
         if stand_in:
             return Point(
                 self._identity({}, workload, methods, backend), "", ModelConfig(), Dataset(), workload, methods

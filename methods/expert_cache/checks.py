@@ -33,6 +33,7 @@ def check_knobs(knobs: Knobs, workload: Workload, others: tuple[Method, ...]) ->
     if knobs.mode == "replay" or knobs.cache_policy == "min":
         what = "expert_cache.mode=replay" if knobs.mode == "replay" else "expert_cache.cache_policy=min"
         require(not others, f"{what} cannot be combined with another method: its trace is of the plain model")
+        require(not workload.under_load, f"{what} cannot run under load, where the routing depends on timing")
     if knobs.mode == "replay":
         require(not workload.interleave, "expert_cache.mode=replay times nothing, so it cannot be interleaved")
         _require_default(knobs, ["module_trace_event"], "mode=replay")

@@ -147,6 +147,15 @@ class Knobs(Method):
             return self
         return replace(self, cache_only=workload.device == "cpu" and not workload.threads and not self.link_gbps)
 
+    def notes(self, workload: Workload) -> list[str]:
+        has_copier = self.mode == "live" and self.for_workload(workload).overlaps
+        if not (has_copier and workload.device == "cpu" and not workload.threads):
+            return []
+        return [
+            "the expert cache's background copier will fight the compute threads for a core, which makes prefetching "
+            "look slower than it is: set threads to one less than your cores, which applies to the baseline too"
+        ]
+
     def knobs(self) -> dict[str, Any]:
         if self.mode == "accelerate":
             return self.given(("mode", "cache_rate", "link_gbps"))

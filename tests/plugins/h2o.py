@@ -1,8 +1,9 @@
 from dataclasses import dataclass
 
-from harness import Method, Seam
+from harness import Method, Seam, register
 
 
+@register
 @dataclass
 class HeavyHitters(Method):
     """H2O: after every token, each head keeps its newest entries and those that have received the most attention."""

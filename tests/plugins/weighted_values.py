@@ -1,8 +1,9 @@
 from dataclasses import dataclass
 
-from harness import Method, Seam
+from harness import Method, Seam, register
 
 
+@register
 @dataclass
 class WeightedValues(Method):
     """Scores an entry by its attention times its value's norm. The heads of a layer compete for one budget."""

@@ -9,11 +9,11 @@ ARCHITECTURES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 LAYERS = 4
 # Each applies where the default config has that key with a value.
 _SMALL = {
-    4: "num_attention_heads n_head n_heads num_heads swa_num_attention_heads qk_rope_head_dim rotary_dim",
+    4: "num_attention_heads n_head n_heads num_heads swa_num_attention_heads qk_rope_head_dim rotary_dim "
+    "num_hidden_layers n_layer n_layers num_layers",
     2: "num_key_value_heads num_kv_heads swa_num_key_value_heads num_global_key_value_heads num_experts_per_tok "
     "moe_topk moe_k top_k_experts",
     1: "n_group topk_group first_k_dense_replace n_shared_experts num_dense_layers moe_layer_start_index",
-    LAYERS: "num_hidden_layers n_layer n_layers num_layers",
     8: "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num hidden_size_per_layer_input",
     12: "qk_nope_head_dim",
     16: "head_dim v_head_dim swa_head_dim swa_v_head_dim qk_head_dim kv_channels kv_lora_rank q_lora_rank",
@@ -24,7 +24,35 @@ _SMALL = {
     260: "vocab_size_per_layer_input",
 }
 _BY_KEY = {key: value for value, keys in _SMALL.items() for key in keys.split()}
-_OWN = {}
+# What some need besides, mostly because their default config leaves it out.
+_OWN = {
+    "hunyuan_v1_dense": {"head_dim": 16},
+    "hunyuan_v1_moe": {"head_dim": 16},
+    "ministral": {"head_dim": 16},
+    "nemotron": {"num_key_value_heads": 2},
+    "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dory": {"n_input_layers": 1, "n_output_layers": 1},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}}
+    },
+    "phi4_multimodal": {
+        "vision_config": {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2},
+        "audio_config": {
+            "hidden_size": 32,
+            "intermediate_size": 32,
+            "num_blocks": 1,
+            "num_attention_heads": 2,
+            "ext_pw_out_channel": 32,
+            "depthwise_separable_out_channel": 32,
+            "nemo_conv_channels": 32,
+        },
+    },
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"ffn_hidden_size": 64, "moe_num_experts": 4, "moe_top_k": 2},
+    },
+}
 
 
 def default_config(model_type):

@@ -1,4 +1,4 @@
-"""Memory for weights in huge pages, where Linux offers them. Decoding streams all the weights, a page walk at a time."""
+"""Memory for weights in huge pages, where Linux offers them. Decoding then needs far fewer page walks."""
 
 import mmap
 from collections.abc import Sequence

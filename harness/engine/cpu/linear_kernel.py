@@ -56,7 +56,7 @@ class PanelWeights:
         return output
 
     def swiglu(self, states: torch.Tensor, down: "PanelWeights") -> torch.Tensor:
-        """down(silu(gate) * up), where these are the weights of the gate and then of up, in the same dtype as down's."""
+        """down(silu(gate) * up), where these are the gate's weights and then up's, in the same dtype as down's."""
         states, output, rows = self._operands(states, down.outputs)
         sizes = rows, self.inputs, down.inputs, down.outputs, torch.get_num_threads()
         self._swiglu(states.data_ptr(), self.address, down.address, output.data_ptr(), *sizes)

@@ -8,7 +8,7 @@ import torch
 from transformers import AttentionInterface, PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 
-from harness.core.errors import UserError, require
+from harness.core.errors import UserError
 from harness.engine.attention import AttentionRule
 from harness.engine.model import adapters
 from harness.engine.passes import ModelCall
@@ -21,7 +21,6 @@ Forward = Callable[[torch.Tensor, torch.Tensor, ModelCall], torch.Tensor]
 def connect(model: PreTrainedModel) -> Forward:
     """Only this model is changed. Each of its expert layers then needs a `harness_mix` to compute it."""
     config = model.config
-    require(not getattr(config, "alibi", False), "Falcon's ALiBi variants are not supported; its rotary ones are")
     if config.model_type == "mpt":
         return adapters.connect_mpt(model)
     AttentionInterface.register(_NAME, _attention)
@@ -38,6 +37,26 @@ def connect(model: PreTrainedModel) -> Forward:
     return forward
 
 
+def relay(model: PreTrainedModel, forward: Forward) -> Forward:
+    """For a model whose layers drop further arguments: its modules hold the call for as long as it lasts."""
+    current: list[ModelCall] = []
+    for module in model.modules():
+        module.harness_relay = current
+
+    def relayed(tokens: torch.Tensor, positions: torch.Tensor, call: ModelCall) -> torch.Tensor:
+        current.append(call)
+        try:
+            return forward(tokens, positions, call)
+        finally:
+            current.clear()
+
+    return relayed
+
+
+class CallDropped(RuntimeError):
+    """Attention was reached without the engine's call."""
+
+
 def windows(config: Any) -> list[int | None]:
     """Each layer's sliding window."""
     config = config.get_text_config()
@@ -45,8 +64,6 @@ def windows(config: Any) -> list[int | None]:
     kinds = getattr(config, "layer_types", None)
     if kinds is None:
         return [window] * config.num_hidden_layers
-    others = set(kinds) - {"full_attention", "sliding_attention"}
-    require(not others, f"{config.model_type} models are not supported: they have {', '.join(sorted(others))} layers")
     return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
@@ -59,11 +76,12 @@ def _attention(
     harness_call: ModelCall | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
-    if harness_call is None:
-        raise UserError(f"{type(module).__name__} was run without the engine's pass: use Engine.forward")
+    call = harness_call or _relayed_call(module)
+    if call is None:
+        raise CallDropped(f"{type(module).__name__} was run without the engine's pass: use Engine.forward")
     if attention_mask is not None or options.get("position_bias") is not None:
         raise UserError(f"{type(module).__name__} builds its own attention mask, which the engine does not support")
-    return harness_call.attend(queries, keys, values, partial(_rule, module, queries.shape[-1], options)), None
+    return call.attend(queries, keys, values, partial(_rule, module, queries.shape[-1], options)), None
 
 
 def _rule(module: Any, key_size: int, options: dict[str, Any]) -> AttentionRule:
@@ -73,8 +91,12 @@ def _rule(module: Any, key_size: int, options: dict[str, Any]) -> AttentionRule:
     return AttentionRule(scale, window, None, options.get("softcap"), options.get("s_aux"))
 
 
-def _choose_hidden(_decoder: torch.nn.Module, _arguments: object, named: dict[str, Any], output: Any) -> None:
-    if (call := named.get("harness_call")) is not None:
+def _relayed_call(module: torch.nn.Module) -> ModelCall | None:
+    return next(iter(getattr(module, "harness_relay", ())), None)
+
+
+def _choose_hidden(decoder: torch.nn.Module, _arguments: object, named: dict[str, Any], output: Any) -> None:
+    if (call := named.get("harness_call") or _relayed_call(decoder)) is not None:
         output.last_hidden_state = call.for_logits(output.last_hidden_state)
 
 
