@@ -10,6 +10,7 @@ from harness.engine.cuda.attention import PagedAttention
 from tests.support.cuda import HOST_READS, InterpretedGpu, Watcher
 
 _aten = torch.ops.aten
+_MOST_FOLLOWED = 1 << 22  # numbers in a tensor
 _RANKINGS = {_aten.topk.default, _aten.sort.default, _aten.sort.stable}
 
 
@@ -31,7 +32,7 @@ class Trace(Watcher):
     """Counts what would reach a GPU.
 
     So that the host has something to read, integers and booleans get stand-in values. They are true where they come
-    from the host. Where they come from floats, rankings keep the given order, and all else is 1.
+    from the host. Where they come from floats, rankings keep the given order, nothing is NaN, and all else is 1.
     """
 
     def __init__(self):
@@ -76,10 +77,14 @@ class Trace(Watcher):
 
     def _follow(self, operation, arguments, named, given, results):
         """Gives stand-in values to the results that are not floats."""
-        is_known = not given or any(each in self._values or not each.is_meta for each in given)
+        if any(each.numel() > _MOST_FOLLOWED for each in results) or all(each.is_floating_point() for each in results):
+            return
         if operation in _RANKINGS and given[0].is_floating_point():
             self._values[results[1]] = torch.arange(results[1].shape[-1]).expand(results[1].shape).contiguous()
-        elif is_known and not any(each.is_floating_point() for each in (*given, *results)):
+        elif "empty" in operation.__name__ or any(each.is_floating_point() for each in given):
+            for each in results:
+                self._values[each] = torch.full(each.shape, operation != _aten.isnan.default, dtype=each.dtype)
+        elif all(each.numel() <= _MOST_FOLLOWED for each in given):
             self._values.update(zip(results, tree_leaves(self._on_host(operation, arguments, named)), strict=True))
 
     def _on_host(self, operation, arguments, named):

@@ -14,6 +14,8 @@ from methods.banditspec.heads.inputs import HeadInput
 from methods.banditspec.heads.layouts import eagle3_layout
 from methods.banditspec.trees import Path
 
+_FIXED_TOKENS = 512  # the largest pass that a GPU replays from a graph
+
 
 class HiddenStates:
     """For each row of a batch, the model's state before each token: what enters these layers, or else the final one."""
@@ -63,6 +65,12 @@ class EagleDrafter(NetworkDrafter):
 
         self._input: HeadInput = network.model.embed_tokens
         super().__init__(Engine(target.source, target.device, load), target, width)
+        # A CUDA graph reads its inputs from where they were when it was recorded.
+        self._fixed = torch.zeros(
+            _FIXED_TOKENS, self._input.table.shape[1], dtype=target.dtype, device=target.device.torch
+        )
+        self._input.hidden = self._fixed
+        self._engine.prepare()
 
     def begin(self, batch: Batch) -> None:
         super().begin(batch)
@@ -104,6 +112,8 @@ class EagleDrafter(NetworkDrafter):
         return current
 
     def _run(self, feeds: Sequence[Feed], hidden: torch.Tensor) -> Pass:
+        if len(hidden) <= _FIXED_TOKENS:
+            self._fixed[: len(hidden)], hidden = hidden, self._fixed
         self._input.hidden = hidden
         return self._engine.forward(self._store, feeds)
 

@@ -9,7 +9,7 @@ class HeadInput(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.table: torch.Tensor  # not a parameter: it is frozen, and usually the model's own
-        self.hidden: torch.Tensor | None = None  # for the next pass's tokens
+        self.hidden: torch.Tensor | None = None  # its first lines are for the next pass's tokens
 
     def from_model(self, states: torch.Tensor) -> torch.Tensor:
         """The model's hidden states, made ready to serve as `hidden`. The head's own states serve as they are."""
@@ -17,5 +17,8 @@ class HeadInput(torch.nn.Module):
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         embedded = self.table[tokens.to(self.table.device)].to(tokens.device)
-        hidden = torch.zeros_like(embedded) if self.hidden is None else self.hidden.to(embedded).view_as(embedded)
+        if self.hidden is None:
+            hidden = torch.zeros_like(embedded)
+        else:
+            hidden = self.hidden.flatten(0, -2)[: tokens.numel()].to(embedded).view_as(embedded)
         return torch.cat([embedded, hidden], dim=-1)

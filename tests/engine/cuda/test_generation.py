@@ -92,5 +92,4 @@ def logit_errors(engine, folder):
 def test_16_bit_logits_agree_with_transformers(family, dtype, tolerance, load, tiny_model):
     folder = tiny_model(family, **SMALL)
     from_stock, error_ratio = logit_errors(load(folder, dtype=dtype), folder)
-    print(from_stock, error_ratio)
     assert from_stock < tolerance and error_ratio < 1.25

@@ -8,8 +8,12 @@ import torch
 from harness.engine import Feed, Keeper, Proposer, Request, Runtime, generate
 from harness.engine.compiled import CompiledDecoder
 from harness.engine.cuda import graphs
+from methods.banditspec import BanditSpec
+from methods.banditspec.runtime.assembly import assemble
+from tests.methods.banditspec.support import save_published_head
 from tests.support.cuda import cuda_engine
 from tests.support.running import load_engine, random_prompt
+from tests.support.tiny import VOCABULARY
 
 SMALL = dict(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
 
@@ -89,3 +93,20 @@ def test_a_compiled_pass_is_recorded_too(tiny_model, monkeypatch):
     monkeypatch.setattr(CompiledDecoder, "__call__", lambda *given: sizes.append(given[1].shape[1]) or run(*given))
     (row,) = generate(engine, [request]).rows
     assert (row.output, row.ratios["graph_rate"], set(sizes)) == (expected, (4, 4), {3})
+
+
+def test_an_eagle_head_drafts_from_graphs_what_it_drafts_without(tiny_model, tmp_path):
+    folder = tiny_model("llama", num_hidden_layers=1)
+    save_published_head(tmp_path, vocabulary=VOCABULARY)
+
+    def run(engine):
+        runtime, drafts = assemble(BanditSpec("fixed", ["eagle:2"], eagle_head=str(tmp_path)), engine), []
+        propose = runtime.propose
+        runtime.propose = lambda *given: drafts.append(propose(*given)) or drafts[-1]
+        (row,) = generate(engine, [Request([1, 2, 3], 4)], [runtime]).rows
+        return row, [draft.tokens for (draft,) in drafts]
+
+    (row, drafts), (plain_row, plain_drafts) = run(cuda_engine(folder, graphs=True)), run(load_engine(folder))
+    assert (row.output, drafts) == (plain_row.output, plain_drafts)
+    replayed, passes = row.ratios["graph_rate"]
+    assert replayed == passes > len(row.output)

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from benchmarks.shapes import LLAMA3_8B, QWEN15_MOE
+from harness.backends.engine import EngineBackend
 from harness.core import registry
 from harness.core.dataset import Sample
 from harness.core.models import ModelConfig
-from harness.engine import Device, Engine, ModelSource, Request, Sampling, generate
+from harness.engine import Device, Engine, ModelSource, Request, Sampling, Transport, generate, rotation
 from harness.engine.cuda import experts
 from harness.engine.model.synthetic import save_weightless_model
 from harness.engine.scheduler import Scheduler
@@ -27,6 +28,8 @@ def trace(monkeypatch):
 
     monkeypatch.setattr(ModelSource, "random_weight", weight)
     monkeypatch.setattr(experts, "check", lambda *_: None)
+    monkeypatch.setattr(rotation, "_find", lambda engine, _: [rotation.Rotation(torch.ones(64))] * engine.layers)
+    monkeypatch.setattr(EngineBackend, "warm_up", lambda *_: None)
     monkeypatch.setitem(Device._kinds, "cuda", MetaGpu)
     with Trace() as trace:
         yield trace
@@ -48,11 +51,14 @@ def squares(trace, model):
     return {shape for shape in trace.shapes if sum(side > 1024 and side not in widths for side in shape) > 1}
 
 
-@pytest.mark.parametrize("model", [LLAMA3_8B, QWEN15_MOE], ids=["llama3-8b", "qwen1.5-moe"])
-@pytest.mark.parametrize("name", ["none", *registry.methods()])
+# These two compute on the host from real numbers. LLMLingua only shortens a prompt, and CacheGen's seam is tried below.
+METHODS = ["none", *sorted(set(registry.methods()) - {"cachegen", "llmlingua"})]
+POINTS = [(name, model) for model in (LLAMA3_8B, QWEN15_MOE) for name in METHODS]
+POINTS.remove(("expert_cache", LLAMA3_8B))
+
+
+@pytest.mark.parametrize(("name", "model"), POINTS, ids=[f"{name}-{model[0]}" for name, model in POINTS])
 def test_every_method_reaches_the_baseline_s_kernels_and_builds_no_square(name, model, trace, tmp_path):
-    if name == "expert_cache" and model is LLAMA3_8B:
-        return
     methods = [] if name == "none" else [registry.methods()[name]()]
     samples = [Sample("long", "What now?", "abcdefg " * (TOKENS // 8), max_new_tokens=3)]
     options = dict(device="cuda", dtype="bfloat16", cuda_graphs=False, kl=False)
@@ -61,6 +67,22 @@ def test_every_method_reaches_the_baseline_s_kernels_and_builds_no_square(name, 
     assert record.status == "ok" and record.prompt_tokens >= TOKENS
     assert attention_kernels(trace) == {FLASH, "attend_pages", "join_splits"}
     assert not squares(trace, model)
+
+
+def test_a_delivered_context_reaches_them_too(trace, tmp_path):
+    class Shipping(Transport):
+        def pack(self, block, token_ids):
+            self.block = block
+            return b""
+
+        def deliver(self, payload, batch, row):
+            batch.store.adopt(row.index, self.block)
+
+    device = MetaGpu()
+    device.uses_graphs = False
+    engine = Engine(ModelSource(settings(tmp_path, LLAMA3_8B), "bfloat16"), device)
+    generate(engine, [Request(random_prompt(TOKENS + 2000), 2, context_length=TOKENS)], [Shipping()])
+    assert attention_kernels(trace) == {FLASH, "attend_pages", "join_splits"} and not squares(trace, LLAMA3_8B)
 
 
 def decode_step(trace, monkeypatch, model, rows, sampling):
