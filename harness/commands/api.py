@@ -9,6 +9,7 @@ from harness.results import load
 def run(*overrides: str) -> DataFrame:
     """Runs what `harness -m OVERRIDES` runs, and returns a row for each of its points.
 
+    Each of `overrides` is one word of that command line, such as "kv_fraction=0.25,0.5".
     Bad input raises UserError. A point that fails raises nothing: its row has the status `failed`.
     With `dry_run=true` nothing runs, and the rows hold the points' ids and settings.
     """

@@ -35,12 +35,16 @@ class Sample:
 
 @dataclass(frozen=True)
 class Loaded:
+    """What `Dataset.load` returns."""
+
     samples: list[Sample]
     figures: dict[str, Scalar] = field(default_factory=dict)  # per-point columns: rows skipped, templates used
 
 
 @dataclass(frozen=True)
 class Scored:
+    """What `Dataset.score` returns."""
+
     score: float | None = None  # 0 to 100
     figures: dict[str, Scalar] = field(default_factory=dict)  # per-sample columns, averaged per point
     reference: dict[str, Any] | None = None  # JSON kept in the record, enough to export or score it again
@@ -56,7 +60,7 @@ class Scorer:
         """Raises UserError while planning: for want of a package, say."""
 
     def __call__(self, output: str, answers: Sequence[str]) -> float:
-        """A score from 0 to 1."""
+        """How well the model's `output` matches the sample's `answers`, from 0 to 1."""
         raise NotImplementedError
 
 
@@ -76,17 +80,24 @@ class Dataset:
         return asdict(self)
 
     def identity(self, limit: int | None, seed: int) -> dict[str, Any]:
-        """All that decides the samples and scores: the content of files, not their paths. Imports no torch."""
+        """All that decides the samples and scores that `load` gives with this `limit` and `seed`.
+
+        Return the content of files, or its digest, and not their paths. Planning calls this, so import no torch.
+        """
         return self.knobs()
 
     def load(self, limit: int | None, seed: int, tokenizer: Any) -> Loaded:
-        """`tokenizer` is the model's own, for data sets that are sized in tokens."""
+        """At most `limit` samples, or the data set's own number if that is None.
+
+        Draw anything random from `seed`. `tokenizer` is the model's own, for data sets that are sized in tokens.
+        """
         raise NotImplementedError
 
     def load_after(self, offset: int, limit: int, seed: int, tokenizer: Any) -> Loaded:
-        """The `limit` samples that follow the first `offset`."""
+        """The `limit` samples that follow the first `offset`. The other arguments are those of `load`."""
         loaded = self.load(offset + limit, seed, tokenizer)
         return Loaded(loaded.samples[offset:], loaded.figures)
 
     def score(self, sample: Sample, output: str) -> Scored:
+        """Scores `output`, the text that the model gave as its answer to `sample`. By default there is no score."""
         return Scored()

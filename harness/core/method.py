@@ -25,7 +25,10 @@ class Seam(Enum):
 
 @dataclass
 class Method:
-    """Subclass as a dataclass whose fields are the knobs, and decorate with `harness.register`."""
+    """Subclass as a dataclass whose fields are the knobs, and decorate with `harness.register`.
+
+    `harness list` shows the subclass's docstring, and the comment beside or directly above each field.
+    """
 
     name: ClassVar[str]
     seams: ClassVar[frozenset[Seam]] = frozenset()
@@ -34,7 +37,11 @@ class Method:
     self_check: ClassVar[Mapping[str, Any]] = {}  # neutral knobs, which must give the baseline's tokens
 
     def validate(self, workload: Workload, model: ModelFacts | None, others: tuple["Method", ...]) -> None:
-        """Raises UserError, before any weights load. `model` is None in a dry run that cannot reach the hub."""
+        """Raises UserError if the knobs cannot work. Planning calls it, before any weights load.
+
+        `workload` holds the point's general keys, and `others` are its other methods. `model` describes the model's
+        config, and is None in a dry run that cannot reach the hub.
+        """
 
     def notes(self, workload: Workload) -> list[str]:
         """What to tell the user, while planning, about settings that are valid but may mislead."""
@@ -71,7 +78,11 @@ class Method:
         return None
 
     def start(self, job: Any) -> Any:
-        """Builds the live side, a `harness.engine.Runtime`, untimed. Import torch in here: planning must not."""
+        """Builds the `harness.engine.Runtime` that takes part in generation. This is not timed.
+
+        `job.engine` is the loaded model, and `job.point.workload` holds the general keys. Import torch in here, and
+        not at the top of the file, which planning imports.
+        """
         raise NotImplementedError
 
     def replay(self, job: Any) -> Iterator[SampleRecord] | None:

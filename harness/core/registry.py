@@ -23,7 +23,7 @@ Class = TypeVar("Class", bound=type[Method] | type[Dataset] | type[Scorer])
 
 
 def register(cls: Class) -> Class:
-    """Class decorator: offers a Method, Dataset or Scorer under its `name`."""
+    """Class decorator: offers `cls`, a subclass of Method, Dataset or Scorer, under its attribute `name`."""
     bases = [base for base in _registered if issubclass(cls, base)]
     require(bases, f"{cls.__name__} must derive from Method, Dataset or Scorer to be registered")
     require(getattr(cls, "name", None), f"{cls.__name__} needs a class attribute `name`")

@@ -34,11 +34,12 @@ def plot(
     footnote: bool = True,
     rename: Mapping[str, str] | None = None,
 ) -> Figure:
-    """A panel for each `y` against `x`; without `x`, a list of the points.
+    """Draws `results`, a table from `harness.load`, with a panel for each of the columns `y` against the column `x`.
 
-    `hue` names the columns that split series, and `facet` those that split panels. `log` is "x", "y", "xy" or "".
-    `width` is "column", "page" or inches. `title` is a text, or False for none. `rename` maps a method, a value, a
-    series or a column to the name that the figure gives it.
+    Without `x` the points are listed, and without `y` the measures that moved are drawn. `hue` names the columns that
+    split series, and `facet` those that split panels. `log` names the logarithmic axes: "x", "y", "xy" or "".
+    `width` is "column", "page" or inches. `title` is a text, or False for none. `footnote` adds the number of samples,
+    the hardware and the warnings. `rename` maps a method, a value, a series or a column to the name to show for it.
     """
     y, hue, facet = ([names] if isinstance(names, str) else list(names) for names in (y, hue, facet))
     view = View(Table.from_frame(results), [x or "", *y, *hue, *facet])
@@ -54,9 +55,9 @@ def frontier(
     footnote: bool = True,
     rename: Mapping[str, str] | None = None,
 ) -> Figure:
-    """Quality against bytes and against latency for one workload, with the settings that no other beats joined.
+    """Draws quality against bytes and against latency, with a line through the settings that no other setting beats.
 
-    The other arguments are those of `plot`.
+    `results` is a table from `harness.load` that holds one workload. The other arguments are those of `plot`.
     """
     view = View(Table.from_frame(results))
     workloads = view.workloads()

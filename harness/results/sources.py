@@ -26,7 +26,13 @@ DEFAULT_FOLDER = "results/runs"
 def load(
     *sources: Source, samples: bool = False, by: str | None = None, baseline: Source | None = None
 ) -> "pd.DataFrame":
-    """The table of `harness parse`, from results folders (results/runs by default) or files that it wrote."""
+    """The table of `harness parse`, with a row for each point.
+
+    `sources` are results folders, or files that `harness parse` wrote; the default is results/runs. With `samples`,
+    there is a row for each sample and repeat. With `by`, which names a field of the samples such as "category", there
+    is a row for each point and each value of that field. `baseline` is another results folder, whose baselines the
+    points are then paired with.
+    """
     return read(sources, samples, by, baseline).frame()
 
 

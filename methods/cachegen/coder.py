@@ -42,7 +42,10 @@ class Coder:
 
     @classmethod
     def for_engine(cls, engine: Engine, settings: Knobs) -> "Coder":
-        """Fits the `transform` codec's basis, unless `settings` names one or it is in the cache."""
+        """A coder for the model of `engine`, with the knobs of `settings`, which is a `CacheGen`.
+
+        It fits the `transform` codec's basis, unless `settings` names one or it has been fitted before.
+        """
         settings.check_knobs()
         basis = None
         if settings.codec == "transform":
@@ -54,7 +57,10 @@ class Coder:
     def encode(
         self, block: KVBlock, levels: Sequence[int] | None = None, token_ids: Sequence[int] | None = None
     ) -> bytes:
-        """A stream with every chunk at each of `levels` (by default, the one set) and, given its tokens, as text."""
+        """Encodes `block` as a stream that holds every chunk at each of `levels`, by default the `level` knob.
+
+        If `token_ids` gives the block's tokens, the stream holds every chunk as text too.
+        """
         model, codec, size = self.model, self.settings.codec, self.settings.chunk_size
         levels = sorted(set([self.settings.level] if levels is None else levels))
         require(set(levels) <= set(LEVELS[codec]), f"the {codec} codec has the levels {LEVELS[codec]}, not {levels}")
@@ -77,7 +83,7 @@ class Coder:
 
     @torch.inference_mode()
     def decode(self, data: bytes, level: int | None = None) -> KVBlock:
-        """The block in float32, from the best level that the stream holds unless another is named."""
+        """The block that the stream `data` holds, in float32, decoded at `level` or else at its best level."""
         stream = self.open(data)
         require(stream.tokens, "this stream holds no tokens")
         held = sorted(set(stream.options) - {AS_TEXT})

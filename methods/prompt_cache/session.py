@@ -26,7 +26,10 @@ class Reply:
 
 
 class Session:
-    """Takes the command line's overrides, such as "model=smollm2-135m" and "prompt_cache.store=disk"."""
+    """A loaded model that answers PML prompts from its prompt cache.
+
+    `overrides` are keys of the command line, such as "model=smollm2-135m" and "prompt_cache.store=disk".
+    """
 
     def __init__(self, *overrides: str) -> None:
         from harness.plan import plan_points
@@ -41,15 +44,19 @@ class Session:
         self._layouts: dict[str, Layout] = {}
 
     def load_schema(self, path: str | Path) -> None:
+        """Adds the schema in the file at `path`. Its `src` attributes name files in the same folder."""
         file = Path(path).expanduser()
         self._add(read_text(file), str(file), file.parent)
 
     def add_schema(self, pml: str, folder: str | Path | None = None) -> None:
-        """`src` is read within `folder`, and refused without one."""
+        """Adds the schema whose text is `pml`. Its `src` attributes name files in `folder`, and need one."""
         self._add(pml, "schema", None if folder is None else Path(folder).expanduser())
 
     def generate(self, pml: str, max_new_tokens: int | None = None, cached: bool = True) -> Reply:
-        """With `cached=False`, the baseline: the same tokens, prefilled as an ordinary prompt."""
+        """Answers the prompt whose text is `pml`, in at most `max_new_tokens` tokens.
+
+        With `cached=False` it runs the baseline, which prefills the same tokens as an ordinary prompt.
+        """
         from harness.engine import Prompter, Sampling, generate
 
         require(max_new_tokens is None or max_new_tokens > 0, "max_new_tokens must be above 0")

@@ -27,7 +27,10 @@ from harness.plan.yaml_limits import require_modest_yaml
 
 
 def plan_points(overrides: list[str]) -> list[Point]:
-    """The points that `harness -m OVERRIDES` would run, baselines included."""
+    """The points that `harness -m OVERRIDES` would run, baselines included.
+
+    `overrides` are the words of that command line. Each point is validated, and no weights are loaded.
+    """
     return [planned.point for planned in make_plan(HydraSource(overrides)).points]
 
 
