@@ -6,6 +6,7 @@ table has every knob, except those that all eviction methods share.
 """
 
 import re
+from functools import cache
 from pathlib import Path
 
 from harness.core import registry
@@ -14,9 +15,11 @@ from harness.eviction import Eviction
 from harness.plan.knobs import Knob, general_keys, knobs_of
 
 DOCS = Path(__file__).resolve().parent
+_DEFAULT_FROM_ENVIRONMENT = {"patience"}  # its sentence gives the default
 _TABLE = re.compile(r"^(<!-- knobs: (.*?) -->)\n(?:\n?(?:\|.*\n)+)?", re.MULTILINE)
 
 
+@cache
 def shipped_knobs() -> dict[str, list[Knob]]:
     """By the word that chooses them."""
     return (
@@ -47,7 +50,8 @@ def _table(choice: str, *names: str) -> str:
     rows = [f"| {'Knob' if is_method else 'Key'} | Default | Meaning |", "|---|---|---|"]
     for knob in _select(choice, *names):
         default = {"null": "", "(required)": "required"}.get(knob.default, f"`{knob.default}`")
-        cells = (f"`{knob.name if is_method else knob.key}`", default, knob.explanation)
+        name = knob.name if is_method else knob.key
+        cells = (f"`{name}`", "" if knob.key in _DEFAULT_FROM_ENVIRONMENT else default, knob.explanation)
         rows.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
     return "\n".join(rows) + "\n"
 

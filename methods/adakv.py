@@ -33,7 +33,8 @@ class AdaKV(Eviction):
     keeps_evenly: ClassVar[bool] = False
 
     scorer: str = "snapkv"  # This eviction method, which may be a plugin's, gives the scores.
-    scorer_knobs: dict[str, Any] = field(default_factory=dict)  # These are its knobs: +adakv.scorer_knobs.sinks=8.
+    # These knobs go to that method, as in `+adakv.scorer_knobs.sinks=8`.
+    scorer_knobs: dict[str, Any] = field(default_factory=dict)
     safeguard: float = 0.2  # Each head keeps at least this share of the budget.
 
     @cached_property

@@ -41,14 +41,22 @@ class SnapKV(Eviction):
     follows_windows: ClassVar[bool] = True
 
     # The first four are a number or a list with one for each layer, a union that OmegaConf cannot type.
-    max_capacity_prompt: Any = None  # This is the paper's name for `kv_budget`. It includes the window.
-    kept_fraction: Any = None  # This is the same as `kv_fraction`.
-    window_size: Any = 32  # This many of the last tokens vote, and always stay.
+
+    # Each head keeps this many entries, which include the window and must exceed it. This is the paper's name for
+    # `kv_budget`. With no budget at all, a head keeps 2,048.
+    max_capacity_prompt: Any = None
+    # Each head keeps this share of its entries, as with `kv_fraction`. Give only one of the four kinds of budget.
+    kept_fraction: Any = None
+    # This many of the last tokens vote, and always stay. If a fraction leaves fewer entries, the most recent stay.
+    window_size: Any = 32
     kernel_size: Any = 5  # The votes are smoothed over this many neighbouring entries, an odd number.
-    pooling: str = "avgpool"  # The smoothing is avgpool or maxpool.
-    selection: str = "kv_head"  # With query_head, each query head keeps its own copy of its own winners.
-    policy: str = "vote"  # The controls `recent` and `random` choose without votes.
-    sinks: int = 4  # With policy=recent, this many of the first entries stay.
+    pooling: str = "avgpool"  # The smoothing takes the mean (`avgpool`) or the maximum (`maxpool`).
+    # Each `kv_head` chooses its entries, or each `query_head` keeps its own copy of its own choice.
+    selection: str = "kv_head"
+    # Entries are chosen by `vote`, or by one of two controls at the same budget. `recent` keeps the first `sinks`
+    # entries and the last ones. `random` keeps the window and a seeded draw for each head.
+    policy: str = "vote"
+    sinks: int = 4  # With `policy=recent`, this many of the first entries stay.
 
     @property
     def observed(self) -> int:

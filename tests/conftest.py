@@ -19,21 +19,35 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
-def shared_data():
+def needs():
+    """`needs(found, what)` skips without a tool or data, unless skips are forbidden."""
+
+    def check(found, what):
+        if not found:
+            (pytest.fail if os.environ.get("HARNESS_TEST_NO_SKIPS") else pytest.skip)(f"needs {what}")
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def shared_data(needs):
     """The sample data, read in place."""
     folder = Path(os.environ.get("HARNESS_TEST_DATA") or Path(__file__).resolve().parents[2] / "shared" / "data")
-    if not folder.is_dir():
-        give_up = pytest.fail if os.environ.get("HARNESS_TEST_NO_SKIPS") else pytest.skip
-        give_up(f"no sample data in {folder}: set HARNESS_TEST_DATA")
+    needs(folder.is_dir(), f"the sample data in {folder}: set HARNESS_TEST_DATA")
     return folder
 
 
 @pytest.fixture(scope="session")
-def llama_server():
-    if not (path := shutil.which("llama-server")):
-        give_up = pytest.fail if os.environ.get("HARNESS_TEST_NO_SKIPS") else pytest.skip
-        give_up("llama-server is not on PATH: docs/serving.md says how to get one")
+def llama_server(needs):
+    needs(path := shutil.which("llama-server"), "llama-server on PATH: docs/serving.md says how to get one")
     return path
+
+
+@pytest.fixture(scope="session")
+def slurm(needs):
+    """The words to put before a command, so that it runs beside a one-node cluster with no network."""
+    needs(shutil.which("slurmctld", path="/usr/sbin"), "Slurm: run .ci/slurm.sh install")
+    return [Path(__file__).resolve().parents[1] / ".ci" / "slurm.sh", "run"]
 
 
 @pytest.fixture(scope="session")

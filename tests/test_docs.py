@@ -1,33 +1,19 @@
 """Runs what the docs show. Sweeps are planned and validated in full, but not generated."""
 
 import re
-import shlex
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 import harness
-from docs.knob_tables import with_current_tables
 from harness.commands.main import dispatch
+from tests.support.pages import PAGES, ROOT, blocks, commands
 
-ROOT = Path(__file__).resolve().parents[1]
-PAGES = {str(path.relative_to(ROOT)): path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
-
-
-def blocks(page, *languages):
-    found = re.findall(r"^```(\w*)\n(.*?)^```", PAGES[page].read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
-    return [text for language, text in found if language in languages]
-
-
-def commands(page):
-    """The arguments of each `harness` command on the page."""
-    lines = "".join(blocks(page, "", "sh", "bash")).replace("\\\n", " ").replace("&&", "\n").splitlines()
-    matches = (re.match(r"\s*(?:\./bootstrap )?(?:python -m )?harness\b(?!:)(.*)", line) for line in lines)
-    return [shlex.split(match[1], comments=True) for match in matches if match]
+# These pages have tests of their own.
+REFERENCE = [page for page in PAGES if page != "docs/extending.md" and not page.startswith("docs/guides/")]
 
 
 def on_tiny_model(arguments, folder):
@@ -58,7 +44,7 @@ def home(tmp_path_factory, shared_data, tiny_model):
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page != "docs/extending.md"])
+@pytest.mark.parametrize("page", [page for page in REFERENCE if commands(page)])
 def test_commands(page, home, shared_data, tiny_model, monkeypatch, request):
     if any("backend=llamacpp" in arguments for arguments in commands(page)):
         request.getfixturevalue("llama_server")
@@ -76,7 +62,7 @@ def test_commands(page, home, shared_data, tiny_model, monkeypatch, request):
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != "docs/extending.md"])
+@pytest.mark.parametrize("page", [page for page in REFERENCE if blocks(page, "python")])
 def test_python_examples(page, home, tiny_model, monkeypatch):
     monkeypatch.chdir(home)
     for example in blocks(page, "python"):
@@ -107,9 +93,3 @@ def test_links_lead_somewhere(page):
         if heading:
             titles = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
             assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], target
-
-
-@pytest.mark.parametrize("page", PAGES)
-def test_knob_tables_are_current(page):
-    text = PAGES[page].read_text(encoding="utf-8")
-    assert text == with_current_tables(text), "run `python docs/knob_tables.py`"

@@ -70,8 +70,10 @@ class LlamaCpp(Server):
 
     gguf: str | None = None  # This file holds the weights of the model that `model` names.
     binary: str = "llama-server"  # This is the program's path, or its name on PATH.
-    args: llamacpp.GivenFlags = None  # These flags are under test: text, a list, or backend.args.FLAG=VALUE.
-    shared_args: llamacpp.GivenFlags = None  # The baseline gets these flags too.
+    # These flags are under test, so the baseline does not get them. Give them as text, or one by one as
+    # `backend.args.FLAG=VALUE`, where `true` stands for a flag without a value.
+    args: llamacpp.GivenFlags = None
+    shared_args: llamacpp.GivenFlags = None  # The baseline gets these flags too. They take the same forms.
     baseline_gguf: str | None = None  # The baseline runs on this file, so that `gguf` is under test.
 
     @property
@@ -124,12 +126,18 @@ class OpenAi(Server):
     unused_keys = (*LlamaCpp.unused_keys, "device", "threads")
     is_local = False
 
-    url: str | None = None  # This is the server's address, up to and including /v1.
+    # This is the server's address, up to and including `/v1`. Redirects and proxies are not followed.
+    url: str | None = None
     model: str | None = None  # This is the server's name for the model; by default it is `model.id`.
-    label: str | None = None  # This is your name for how the server was started, which a client cannot see.
-    protocol: str = "tokens"  # `tokens` sends ids and common extensions; `text` sends only what OpenAI defines.
-    prefix_cache: bool = False  # The requests of one repeat may share the server's prefix cache.
-    key_variable: str = "OPENAI_API_KEY"  # This environment variable holds the key.
+    # This is your name for how the server was started, which a client cannot see. Change it whenever you restart the
+    # server with other flags, or the finished point is reused.
+    label: str | None = None
+    # `tokens` sends token ids, and the extensions that vLLM, SGLang and `llama-server` know. `text` sends only OpenAI's
+    # own fields, which `transformers serve` needs.
+    protocol: str = "tokens"
+    # The requests of one repeat may share the server's prefix cache. The baseline's never do.
+    prefix_cache: bool = False
+    key_variable: str = "OPENAI_API_KEY"  # This environment variable holds the API key, which is never stored.
     baseline_url: str | None = None  # The baseline runs on this server, so that `url` is under test.
     baseline_model: str | None = None  # The baseline asks for this model, so that `model` is under test.
     baseline_label: str | None = None  # This is the label of the server at `baseline_url`.

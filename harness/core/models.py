@@ -18,19 +18,31 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 @dataclass
 class ModelConfig:
-    """The `model.*` keys, which docs/models.md explains."""
+    """The `model.*` keys."""
 
-    id: str = "???"
+    id: str = "???"  # This hub id or folder holds the model. A preset sets it.
+    # This branch, tag or commit is used, by default the latest. Planning resolves it to a commit. A folder is
+    # identified by the content of its small files, and by the size and time of its weights.
     revision: str | None = None
+    # Only the config and the tokenizer are fetched, and the weights are drawn from a seed. Times and bytes are then
+    # true, but scores, hit rates and acceptance rates mean nothing.
     random_weights: bool = False
+    # Code from the model's repository may run. Without this, a model that needs it says so and stops.
     trust_remote_code: bool = False
-    tokenizer: str | None = None  # a hub id or folder; the model's own by default
-    chat_template: str | None = None  # Jinja; replaces the tokenizer's
-    template_date: str = "2025-01-01"  # "today", for chat templates that print it
-    overrides: dict[str, Any] = field(default_factory=dict)  # as if config.json were edited
-    template_arguments: dict[str, Any] = field(default_factory=dict)  # variables of the template: enable_thinking
-    end_tokens: list[Any] | None = None  # ids or special tokens' text; replace those of generation_config.json
-    adapter: str | None = None  # the hub id or folder of a LoRA adapter to merge into the weights
+    tokenizer: str | None = None  # The tokenizer comes from this hub id or folder, in place of the model's own.
+    chat_template: str | None = None  # This Jinja template replaces the tokenizer's.
+    # A chat template that prints today's date, as Granite's does, prints this one, so that prompts do not change
+    # overnight. Set it to today to compare with a plain `apply_chat_template`.
+    template_date: str = "2025-01-01"
+    # These values act as if you had written them into `config.json`.
+    overrides: dict[str, Any] = field(default_factory=dict)
+    # These variables go to the chat template, as in `+model.template_arguments.enable_thinking=false`. One that the
+    # template never reads is refused.
+    template_arguments: dict[str, Any] = field(default_factory=dict)
+    # These tokens end an output, in place of those in `generation_config.json`. Give ids, or the text of special
+    # tokens.
+    end_tokens: list[Any] | None = None
+    adapter: str | None = None  # The LoRA adapter at this hub id or folder is merged into the weights.
 
 
 @dataclass(frozen=True)

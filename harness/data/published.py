@@ -62,9 +62,10 @@ class Published(Rescorable):
     other_folders: ClassVar[tuple[str, ...]] = ()  # under HARNESS_DATA, after the one of its own name
     skip_counts: ClassVar[tuple[str, ...]] = ()  # reported even when 0
 
-    path: str | None = None
-    shuffle: bool = False
-    encoding: str | None = field(default=None, kw_only=True)  # of local files that are not UTF-8
+    path: str | None = None  # The rows are read from this file or folder, in place of the published ones.
+    shuffle: bool = False  # The samples are a random draw by `seed`, which a larger `limit` extends.
+    # Local text files have this encoding, if they are not UTF-8.
+    encoding: str | None = field(default=None, kw_only=True)
 
     def sources(self) -> list[Source]:
         """A `dataset.path` that is a file stands for the first, and the others lie beside it."""
@@ -145,7 +146,7 @@ class Published(Rescorable):
 class OnHub(Published):
     repo: ClassVar[str]
 
-    revision: str | None = None
+    revision: str | None = None  # This branch or commit on the hub is read, by default the latest.
 
     def validate(self) -> None:
         super().validate()

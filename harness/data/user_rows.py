@@ -22,19 +22,28 @@ _USUAL_NAMES = {
 
 @dataclass(kw_only=True)
 class UserRows(Rescorable):
-    """The keys that say which columns hold what. docs/datasets.md explains them."""
+    """The keys that say which columns hold what."""
 
-    prompt_column: str = "prompt"  # where a row has no column `prompt`, the other usual layouts are tried
-    # auto: the column of the usual name, if there is one. null: none.
+    # This column holds the question or the chat. If a row has no column `prompt`, the other usual layouts are tried.
+    # Braces in it are plain text.
+    prompt_column: str = "prompt"
+    # This column's text goes before the question, with a blank line between. `auto` takes `context`, if there is one.
     context_column: str | None = "auto"
+    # This column holds one answer or a list, which in CSV is `["one", "two"]`. `auto` takes `answers` or `answer`. Rows
+    # without an answer run unscored, and count in `unscored_rows`.
     answers_column: str | None = "auto"
+    # This column holds a unique id. `auto` takes `id`, and otherwise numbers the rows from 0.
     id_column: str | None = "auto"
+    # This column groups the samples for `harness parse --by category`. `auto` takes `category`, if there is one.
     category_column: str | None = "auto"
-    scorer: str | None = None  # f1 where there are answers
+    scorer: str | None = None  # This scorer compares each output with its answers. The default is `f1`.
+    # With `false`, the text is sent without the chat template. A prompt that starts with the beginning-of-sequence
+    # token gets no second one.
     chat: bool = True
-    shuffle: bool = False
-    config: str | None = None
-    split: str | None = None
+    shuffle: bool = False  # The samples are a random draw by `seed`, which a larger `limit` extends.
+    config: str | None = None  # This config of the data set is read. It may be left out if there is only one.
+    split: str | None = None  # This split is read. It may be left out if there is only one.
+    # Text files have this encoding, such as `cp1252`, `utf-16` or `gb18030`, if they are not UTF-8.
     encoding: str | None = None
 
     def rows(self) -> Iterator[Row]:

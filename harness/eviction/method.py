@@ -32,11 +32,13 @@ class Eviction(Method):
     follows_windows: ClassVar[bool] = False
     keeps_evenly: ClassVar[bool] = True  # whether every head of every layer keeps the same number of entries
 
-    # If false, the context is compressed by itself, and the question is appended afterwards, on top of the budget.
+    # With `false`, the context is compressed by itself, and the question is appended afterwards, on top of the budget.
+    # That is how kvpress's leaderboard runs. A prompt with no separate context is then left whole.
     sees_question: bool = field(default=True, kw_only=True)
     # The cache is cut back to the budget each time that this many tokens have been decoded.
     every: int | None = field(default=None, kw_only=True)
-    # If true, each context is compressed once, before the clock starts, and all its questions start from that copy.
+    # Each context is compressed once, before the clock starts, and all its questions start from that copy. It needs
+    # `sees_question=false`.
     precompute: bool = field(default=False, kw_only=True)
 
     def score(self, view: "LayerView") -> "Tensor":

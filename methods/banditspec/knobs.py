@@ -22,24 +22,29 @@ KNOBS_OF_DRAFTER = {
 
 @dataclass
 class Knobs(Method):
-    policy: str = "informed"  # This picks each round's arm: informed, ucb, exp3 or fixed.
-    arms: list[str] | None = None  # By default the arms follow from the policy and from the drafters that are given.
+    policy: str = "informed"  # This policy picks each round's arm: `informed`, `ucb`, `exp3` or `fixed`.
+    # The policy chooses among these arms, such as `[none,suffix,lookup:8,eagle:tree]`. By default they follow from the
+    # policy and from the drafters that are given.
+    arms: list[str] | None = None
     gamma: int = _RELEASED_GAMMA  # This is the length of an arm that names none; -1 takes it from the quota.
-    reward: str | None = None  # By default informed seeks throughput, and ucb and exp3 seek accepted tokens.
-    delta: float = 0.05  # This is ucb's confidence parameter.
-    remember: bool = True  # What informed, recycling and recall have learnt lasts from one request to the next.
+    # The policy maximises `accepted` tokens or `throughput`. The default is `throughput` for `informed`, and `accepted`
+    # for `ucb` and `exp3`.
+    reward: str | None = None
+    delta: float = 0.05  # This is the confidence parameter of `ucb`.
+    remember: bool = True  # What `informed`, `recycling` and `recall` have learnt lasts from one request to the next.
     all_quota: int | None = None  # At most this many tokens are verified in a round, over the whole batch.
     exploration_weight: float = 6.0  # This weighs exploration in choosing the rows that get the quota's spare tokens.
-    max_ngram: int = 3  # This is the longest match that lookup tries.
-    corpus: str | None = None  # The corpus drafter retrieves from this file.
+    max_ngram: int = 3  # The `lookup` drafter tries matches of up to this many tokens, at most 16.
+    corpus: str | None = None  # The `corpus` drafter retrieves from this file.
     corpus_column: str = "text"  # This column of the corpus holds its documents.
-    draft_model: str | None = None  # This is the hub id or folder of a smaller model with the same tokenizer.
+    # The `model` drafter is the smaller model at this hub id or folder. It must have the same tokenizer.
+    draft_model: str | None = None
     draft_revision: str | None = None  # This pins the smaller model to a branch, tag or commit.
-    eagle_head: str | None = None  # This is the hub id or folder of an EAGLE-1, EAGLE-2 or EAGLE-3 head.
+    # The `eagle` drafter is the EAGLE-1, EAGLE-2 or EAGLE-3 head at this hub id or folder.
+    eagle_head: str | None = None
     eagle_revision: str | None = None  # This pins the head to a branch, tag or commit.
-    tree_width: int = (
-        10  # In one step of a tree, model or eagle reads this many nodes, and gives each as many children.
-    )
+    # In one step of a tree, `model` or `eagle` reads this many nodes, and gives each as many children.
+    tree_width: int = 10
 
     @property
     def arm_set(self) -> list[Arm]:

@@ -12,12 +12,15 @@ from harness.core.workload import Workload
 
 @dataclass
 class Knobs(Method):
-    recompute_ratio: float = 0.15  # This share of the stored tokens is computed again in its new context.
-    check_layer: int = 1  # Those tokens are chosen by how far their keys have moved in this layer.
-    separator: str = "\n\n"  # This text stands between documents. It is always computed.
+    # This share of the stored tokens is computed again in its new context; 1 is plain prefill.
+    recompute_ratio: float = 0.15
+    check_layer: int = 1  # Those tokens are chosen by how far their keys have moved in this layer, by squared distance.
+    separator: str = "\n\n"  # This text stands between the documents in a sample's context. It is always computed.
     chunk_size: int = 512  # A longer document is stored in chunks of this many tokens.
-    precompute: bool = True  # If false, a chunk is computed by the first request that has it, on that request's clock.
-    budget_bytes: float = 8e9  # Beyond this, the chunks that were used least recently are dropped.
+    # Missing chunks are encoded before the request's clock starts, and that time is reported in `prepare_ms`. With
+    # `false`, the first request that has a chunk computes it in place, and that KV is stored.
+    precompute: bool = True
+    budget_bytes: float = 8e9  # Beyond this many bytes, the chunks that were used least recently are dropped.
 
     def validate(self, workload: Workload, model: ModelFacts | None, others: tuple[Method, ...]) -> None:
         ratio, layers = self.recompute_ratio, model and model.layers

@@ -25,9 +25,11 @@ class LLMLingua(Method):
     self_check: ClassVar[Mapping[str, Any]] = {"rate": 1.0}
 
     rate: float = 0.5  # About this share of the context's tokens stays.
-    # This hub id or folder holds the token classifier, whose second label means "keep".
+    # This hub id or folder holds the token classifier, whose second label means "keep". It runs on the model's device,
+    # in the model's dtype. The default is a download of 0.7 GB.
     model: str = "microsoft/llmlingua-2-bert-base-multilingual-cased-meetingbank"
-    force_tokens: list[str] = field(default_factory=list)  # These words always stay. "\n" keeps the line breaks.
+    # These words and punctuation marks always stay. A line break in the list keeps the line breaks.
+    force_tokens: list[str] = field(default_factory=list)
 
     def validate(self, workload: Workload, model: ModelFacts | None, others: tuple[Method, ...]) -> None:
         require(0 < self.rate <= 1, f"llmlingua.rate must be above 0 and at most 1, not {self.rate}")

@@ -15,13 +15,20 @@ class Knobs(Method):
     name: ClassVar[str] = "prompt_cache"
     seams: ClassVar[frozenset[Seam]] = frozenset({Seam.CONTEXT})
 
-    store: str = "host"  # The entries are kept on the device, on the host or on disk.
-    budget_bytes: float = 8e9  # Beyond this, the entries that were used least recently are dropped.
-    directory: str | None = None  # With store=disk, this folder outlives the point.
-    # If true, contexts are encoded before a request's clock starts, as in the paper. If false, the first use pays for
-    # that, and each request's prompt and reply are kept too, as in a server.
+    # Entries are kept on the `device`, on the `host` (pinned, if there is a GPU) or on `disk`. On a CPU the first two
+    # are the same.
+    store: str = "host"
+    # After each write, the least recently used entries are dropped until the rest fit in this many bytes. A
+    # conversation loses its last turns first, and an entry that is larger than the budget is not kept.
+    budget_bytes: float = 8e9
+    # With `store=disk`, entries are kept in this folder, which outlives the point and can be shared between processes.
+    # It needs `precompute=true`.
+    directory: str | None = None
+    # Contexts are encoded before a request's clock starts, as in the paper. With `false` the first use pays for that,
+    # and each request's prompt and reply are kept too, as in a server.
     precompute: bool = True
-    encoding: str = "joint"  # The modules of a PML schema are encoded jointly, or isolated from one another.
+    # Each module of a PML schema is encoded with the text before it (`joint`) or by itself (`isolated`).
+    encoding: str = "joint"
 
     def validate(self, workload: Workload, model: ModelFacts | None, others: tuple[Method, ...]) -> None:
         require_choice("prompt_cache.store", self.store, ("device", "host", "disk"))

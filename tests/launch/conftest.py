@@ -112,14 +112,3 @@ def bench(tmp_path, tmp_path_factory):
     for process in bench.started:
         process.kill()
         process.communicate()
-
-
-@pytest.fixture
-def needs():
-    """`needs(found, what)` skips without a tool, unless skips are forbidden."""
-
-    def check(found, what):
-        if not found:
-            (pytest.fail if os.environ.get("HARNESS_TEST_NO_SKIPS") else pytest.skip)(f"needs {what}")
-
-    return check

@@ -1,18 +1,11 @@
-import shutil
-from pathlib import Path
-
-CLUSTER = Path(__file__).resolve().parents[2] / ".ci" / "slurm.sh"
-
-
-def test_requeued_and_preempted_jobs_resume_into_one_folder(bench, needs):
-    needs(shutil.which("slurmctld", path="/usr/sbin"), "Slurm: run .ci/slurm.sh install")
+def test_requeued_and_preempted_jobs_resume_into_one_folder(bench, slurm):
     grid = "scripted.value=1,2,3,4"
     bench.script(1, 2, "requeue")
     bench.script(2, 4, "preempt")
     bench.script(3, 1, "segfault")
 
     launcher = ("hydra/launcher=submitit_slurm", "hydra.launcher.cpus_per_task=1")
-    result = bench.run(grid, *launcher, before=[CLUSTER, "run"], code=1)
+    result = bench.run(grid, *launcher, before=slurm, code=1)
 
     assert bench.statuses() == {1: "ok", 2: "ok", 3: "failed", 4: "ok"}
     assert "submitting 4 jobs" in result.stderr

@@ -21,7 +21,7 @@ class File(UserRows):
 
     name = "file"
 
-    path: str | None = None
+    path: str | None = None  # The rows are in this file, pattern of shards or folder.
 
     def validate(self) -> None:
         require(self.path, "dataset=file needs dataset.path=FILE")

@@ -25,9 +25,10 @@ class Gsm8k(OnHub):
     name = "gsm8k"
     repo = "openai/gsm8k"
 
-    shots: int = 0
-    chat: bool | None = None  # by default, only without shots
-    scorer: str = "flexible"  # which of the two scores is `score`
+    shots: int = 0  # This many solved problems from the training split come before each question.
+    # The prompt goes through the chat template. By default it does only when there are no shots.
+    chat: bool | None = None
+    scorer: str = "flexible"  # The `score` column is the `flexible` or the `strict` reading of the output.
 
     def validate(self) -> None:
         require(self.shots >= 0, f"dataset.shots must be 0 or more, not {self.shots}")

@@ -28,8 +28,8 @@ class Hub(UserRows):
 
     name = "hub"
 
-    id: str | None = None
-    revision: str | None = None
+    id: str | None = None  # This is the data set's id on the hub, such as `openai/gsm8k`.
+    revision: str | None = None  # This branch or commit is read, by default the latest.
 
     def validate(self) -> None:
         require(self.id, "dataset=hub needs dataset.id=OWNER/NAME")

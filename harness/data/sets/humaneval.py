@@ -19,7 +19,9 @@ class HumanEval(OnHub):
     name = "humaneval"
     repo = "openai/openai_humaneval"
 
-    chat: bool = True  # false has the model continue the function itself, until a line that lies outside it
+    # The model is asked to write the function out. With `false` it continues the function, until a line that lies
+    # outside it.
+    chat: bool = True
 
     def sources(self) -> list[Source]:
         return [Source("openai_humaneval/test-00000-of-00001.parquet", ("HumanEval", "humaneval", "test"))]

@@ -37,10 +37,11 @@ class LongBench(OnHub):
     name = "longbench"
     repo = "zai-org/LongBench"
 
-    task: str = "qasper"
-    templates: str | None = None
-    matcher: str = "difflib"  # for the code tasks
-    chat: bool | None = None  # the task's own rule by default
+    task: str = "qasper"  # This task runs. The suffix `_e` chooses its LongBench-E version.
+    templates: str | None = None  # The prompt templates come from this JSON file, in place of the official ones.
+    matcher: str = "difflib"  # The code tasks are scored with `difflib` or `levenshtein`.
+    # The prompt goes through the chat template. By default each task follows LongBench's rule.
+    chat: bool | None = None
 
     def validate(self) -> None:
         base_name(self.task)

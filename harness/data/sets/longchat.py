@@ -27,7 +27,7 @@ class LongChat(AtAddress):
     )
     other_folders = ("cachegen",)
 
-    chat: bool = False  # replace the Vicuna wrapper that the prompts carry by the model's own
+    chat: bool = False  # The model's own chat template replaces the Vicuna wrapper that the prompts carry.
 
     def sources(self) -> list[Source]:
         return [Source("longchat.jsonl", ("longchat",))]

@@ -31,10 +31,12 @@ class Needle(Rescorable):
 
     name = "needle"
 
-    length: int = 1024  # tokens in the prompt, its chat template included
-    depth: float | None = None  # 0 is the start and 1 the end; spread evenly over the samples by default
-    path: str | None = None  # a text file to use as the filler
-    encoding: str | None = None  # of that file, if it is not UTF-8
+    length: int = 1024  # The prompt has this many tokens, to within a word, including its chat template.
+    # The code is hidden this far into the text, from 0 (the start) to 1 (the end). By default the depths are spread
+    # evenly over the samples.
+    depth: float | None = None
+    path: str | None = None  # The filler comes from this text file, in place of generated sentences.
+    encoding: str | None = None  # That file has this encoding, if it is not UTF-8.
 
     def validate(self) -> None:
         require(0 < self.length <= MOST_TOKENS, f"dataset.length must be from 1 to {MOST_TOKENS}, not {self.length}")

@@ -30,11 +30,16 @@ class Ruler(OnHub):
     name = "ruler"
     repo = "simonjegou/ruler"
 
-    task: str = _ALL  # all tasks take turns, so that a limit of 13 N has N samples of each
-    length: int = 4096  # tokens of the prompt and its longest output together
-    generate: bool = False
-    filler: str | None = None  # for generated rows: a text file in place of RULER's essays
-    chat: bool = True  # false sends published rows as they are, with any template that they hold
+    # This task runs. With `all` the 13 tasks take turns, so a `limit` that is a multiple of 13 makes `score` RULER's
+    # mean.
+    task: str = _ALL
+    # The prompt and its longest output together have this many tokens. Rows are published at 4,096, 8,192 and 16,384.
+    length: int = 4096
+    generate: bool = False  # The rows are generated, at any length in the model's own tokens.
+    # In generated rows, this text file stands in for RULER's essays. By default sentences are generated.
+    filler: str | None = None
+    # With `false`, published rows are sent exactly as they are, with any chat template that they hold.
+    chat: bool = True
 
     def validate(self) -> None:
         require_choice("dataset.task", self.task, (_ALL, *TASKS))

@@ -22,6 +22,7 @@ class ShareGpt(OnHub):
     default_limit = 1000
     skip_counts = ("skipped_rows", "skipped_turns", "merged_turns")
 
+    # With `first`, each conversation's first question is a sample. With `all`, each of its questions is.
     turns: str = "first"
 
     def validate(self) -> None:

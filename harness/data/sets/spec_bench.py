@@ -29,7 +29,8 @@ class SpecBench(AtAddress):
     )
     skip_counts = ("skipped_turns",)
 
-    category: str | None = None  # by default all, taking each subtask in turn
+    category: str | None = None  # Only this subtask or MT-Bench category runs. By default the six subtasks take turns.
+    # With `first`, each conversation's first question is a sample. With `all`, each of its questions is.
     turns: str = "first"
 
     def validate(self) -> None:

@@ -34,7 +34,9 @@ class Trace(Dataset):
     prompt_scale: float = 1.0  # The lengths of prompts and of their shared blocks are multiplied by this.
     output_scale: float = 1.0  # The lengths of outputs are multiplied by this.
     block_tokens: int = 512  # Each of Mooncake's `hash_ids` stands for this many tokens.
-    max_tokens: int | None = None  # Requests are skipped whose prompt and output, once scaled, are longer than this.
+    # A request is skipped if its prompt and output, once scaled, have more tokens than this. By default, one that
+    # overruns the model's context is an error.
+    max_tokens: int | None = None
 
     def validate(self) -> None:
         require(self.path, "dataset=trace needs dataset.path=FILE")
