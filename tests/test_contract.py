@@ -5,6 +5,7 @@ import torch
 
 from harness.core import registry
 from harness.core.dataset import Sample
+from harness.core.errors import UserError
 from harness.core.method import Seam
 from harness.runner.job import ModelCache
 from tests.support.running import make_job
@@ -108,3 +109,14 @@ def test_a_cache_compressed_for_one_question_never_serves_another(run, baseline_
     for source in ("prompt_cache", "cachegen", "cacheblend"):
         knobs = {source: SHIPPED[source].self_check, name: LOSSY[name]}
         assert tokens(run(knobs, kv_budget=48))[-1:] == expected
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_under_load_a_method_gives_the_tokens_of_fixed_batches_or_is_refused(run, name):
+    knobs, load = {name: LOSSY.get(name, SHIPPED[name].self_check)}, dict(arrivals="closed_loop", concurrency=2)
+    budget = {"kv_budget": 48} if name in EVICTING else {}
+    if name == "cachegen":
+        with pytest.raises(UserError, match="load"):
+            run(knobs, **load)
+    else:
+        assert tokens(run(knobs, kl=False, **budget, **load)) == tokens(run(knobs, kl=False, **budget))
