@@ -53,7 +53,7 @@ class Evictor:
         self, row: Row, queries: dict[int, torch.Tensor], positions: torch.Tensor, tokens: Sequence[int]
     ) -> None:
         """Keeps the queries of these packed tokens, which the row's KV now ends with, for the next call of `keep`."""
-        history, chosen = self._histories[row.index], torch.tensor(tokens, device=positions.device)
+        history, chosen = self._histories[row.index], torch.tensor(tokens).to(positions.device, non_blocking=True)
         history.positions.append(positions[chosen])
         for layer, packed in queries.items():
             history.queries[layer].append(packed.index_select(1, chosen.to(packed.device)))

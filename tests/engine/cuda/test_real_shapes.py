@@ -17,6 +17,7 @@ from harness.engine.scheduler import Scheduler
 from tests.support.meta import MetaGpu, Trace
 from tests.support.running import make_job, random_prompt
 
+pytestmark = pytest.mark.slow
 TOKENS = 32768
 FLASH = "_scaled_dot_product_flash_attention.default"
 
@@ -26,6 +27,11 @@ def trace(monkeypatch):
     def weight(source, _name, shape):
         return torch.empty(tuple(shape), dtype=source.dtype, device="meta")
 
+    def tensor(data, device=None, make=torch.tensor, **options):
+        """As on a GPU, where this is a blocking upload. On the meta device it would be no operation at all."""
+        return make(data, **options).to(device or "cpu")
+
+    monkeypatch.setattr(torch, "tensor", tensor)
     monkeypatch.setattr(ModelSource, "random_weight", weight)
     monkeypatch.setattr(experts, "check", lambda *_: None)
     monkeypatch.setattr(rotation, "_find", lambda engine, _: [rotation.Rotation(torch.ones(64))] * engine.layers)
