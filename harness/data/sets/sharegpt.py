@@ -1,6 +1,7 @@
 """Conversations that people shared from ChatGPT."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,16 +50,10 @@ class ShareGpt(OnHub):
 def _alternating_turns(row: Row, skipped: Counter[str]) -> list[tuple[str, str]]:
     """User, assistant, user and so on: the only order that every chat template takes."""
     turns: list[tuple[str, str]] = []
-    for message in row.objects("conversations"):
-        role = ROLES.get(message.text("from", empty=True).strip().lower())
-        text = message.value("value")
-        if not isinstance(text, str):
-            text = message.text("value", empty=True)
-        if (
-            role not in ("user", "assistant")
-            or not (text.strip() and is_valid_text(text))
-            or (role == "assistant" and not turns)
-        ):
+    for speaker, text in _messages(row):
+        role = ROLES.get(speaker.strip().lower())
+        in_place = role == "user" or (role == "assistant" and turns)
+        if role is None or not (in_place and text.strip() and is_valid_text(text)):
             skipped["skipped_turns"] += 1
         elif turns and turns[-1][0] == role:
             skipped["merged_turns"] += 1
@@ -66,3 +61,18 @@ def _alternating_turns(row: Row, skipped: Counter[str]) -> list[tuple[str, str]]
         else:
             turns.append((role, text))
     return turns
+
+
+def _messages(row: Row) -> list[tuple[str, str]]:
+    """Each turn's speaker and text. A shuffle reads a million turns, so the published form is read directly."""
+    with suppress(TypeError, KeyError):
+        messages = [(message["from"], message["value"]) for message in row.value("conversations")]
+        if all(isinstance(speaker, str) and isinstance(text, str) for speaker, text in messages):
+            return messages
+    return [(message.text("from", empty=True), _text(message)) for message in row.objects("conversations")]
+
+
+def _text(message: Row) -> str:
+    """Half of a character, which `Row.text` refuses, only costs its own turn."""
+    value = message.value("value")
+    return value if isinstance(value, str) else message.text("value", empty=True)
