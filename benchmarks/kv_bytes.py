@@ -15,11 +15,10 @@ def run(data: Path) -> Iterator[Comparison]:
     setup = LongPrompt(data)
     request = Request(setup.tokens[:PROMPT_TOKENS], 1)
     (full,) = setup.run([request])
-    for what, methods, target in (
-        ("adakv, a quarter kept", [AdaKV()], 0.3),
-        ("kvzip, a quarter kept", [KVzip()], 0.3),
-        ("kivi, 4 bits", [Kivi(4)], None),
-        ("adakv and kivi together", [AdaKV(), Kivi(4)], None),
+    for what, method, target in (
+        ("adakv, a quarter kept", AdaKV(), 0.3),
+        ("kvzip, a quarter kept", KVzip(), 0.3),
+        ("kivi, 4 bits", Kivi(4), None),
     ):
-        batch = generate(setup.job.engine, [request], [setup.start(method, kv_fraction=0.25) for method in methods])
+        batch = generate(setup.job.engine, [request], [setup.start(method, kv_fraction=0.25)])
         yield Comparison(what, "of the baseline's", batch.store.page_bytes(0) / full.kv_bytes, target=target)
