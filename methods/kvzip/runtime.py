@@ -47,7 +47,8 @@ class Reconstruction(ScoreKeeper):
         pooled = torch.cat([layer.to(scores[0].device) for layer in scores])
         pooled[:, : self._sinks] = torch.inf
         # Entry by entry, not head by head, so that a budget below the sinks leaves every head its first entries.
-        kept = self.policy.choose(pooled.T.reshape(1, -1), math.ceil(max(allowance, 1) * len(pooled)))
+        places = max(math.ceil(allowance * len(pooled)), len(pooled))
+        kept = self.policy.choose(pooled.T.reshape(1, -1), places)
         for layer, mask in zip(layers, kept.view(length, -1).T.split([len(each) for each in scores]), strict=True):
             store.evict(row.index, layer, mask)
             self.count_lost(row, length - mean_entries(mask))

@@ -36,7 +36,7 @@ class ShortenedContext(ContextSource):
                     self._sent[row] = shortened, len(tokens), batch.transport.pack(block, tokens)
 
     def load_context(self, batch: Batch, row: Row) -> None:
-        shortened, sent_tokens, payload = self._sent.pop(row, None) or (self._shorten(batch, row), 0, b"")
+        shortened, sent_tokens, payload = self._sent.get(row) or (self._shorten(batch, row), 0, b"")
         prompt, context_length = row.request.prompt, row.request.context_length
         row.prefilled = row.pending = [*shortened.context, *prompt[context_length:]]
         row.reusable = sent_tokens
