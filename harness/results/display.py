@@ -13,7 +13,7 @@ from harness.results.table import Table
 LABEL = "setting"
 _POINT_COLUMNS = (
     *("n", "score", "score_change", "ttft_ms", "tpot_ms", "tokens_per_s", "speedup"),
-    *("kv_bytes", "peak_memory_bytes", "match_rate", "active_rate", *STANDARD_METRICS),
+    *("kv_bytes", "peak_memory_bytes", "match_rate", "active_rate", "perplexity", *STANDARD_METRICS),
 )
 _SAMPLE_COLUMNS = ("sample_id", "repeat", "score", "ttft_ms", "tpot_ms", "new_tokens", "match", "output_text")
 _MOST_SETTING_CHARACTERS = 44
