@@ -37,7 +37,7 @@ class Recycler(FreeDrafter):
         self.forget()
 
     def begin(self, batch: Batch) -> None:
-        self._predictions: dict[int, list[Prediction]] = {}
+        self._predictions: Mapping[int, Sequence[Prediction]] = {}
 
     def after_pass(self, current: Pass) -> None:
         decoding = [pair for pair in zip(current.feeds, current.logit_spans, strict=True) if pair[0].decodes]

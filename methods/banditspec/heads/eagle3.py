@@ -73,7 +73,8 @@ def build_network(layout: Eagle3Layout) -> PreTrainedModel:
     with init_empty_weights(include_buffers=False):  # the embedding and the stock lm_head are never allocated
         network = AutoModelForCausalLM.from_config(settings)
     head, size = network.model, settings.hidden_size
-    new_norm = partial(type(head.norm), eps=settings.rms_norm_eps)
+    norm_class: Any = type(head.norm)
+    new_norm = partial(norm_class, eps=settings.rms_norm_eps)
     first, *later = (type(layer)(settings, index) for index, layer in enumerate(head.layers))
     head.embed_tokens = Projection(layout, new_norm)
     head.layers = torch.nn.ModuleList([FirstLayer(first, new_norm, layout.norm_before_residual), *later])

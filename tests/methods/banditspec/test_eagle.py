@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from harness.core.errors import UserError
-from harness.engine import generate
+from harness.engine import Request, generate
 from methods.banditspec import BanditSpec
 from methods.banditspec.runtime.assembly import assemble
 from methods.banditspec.training.command import train_drafter
@@ -127,9 +127,11 @@ def test_a_trained_head_beats_an_untrained_one(small_engine, target, drafter_kno
     reported = json.loads((folder / "config.json").read_text())["training"]["held_out_agreement"]
     assert f"{reported:.1%}" in capsys.readouterr().out
 
+    requests = [Request(prompt(20, seed), 24) for seed in range(200, 216)]  # new, and as long as those in training
+
     def acceptance(head):
-        batch = speculate(small_engine, ragged_requests(8), policy="fixed", gamma=1, eagle_head=str(head))
-        assert outputs(batch) == outputs(generate(small_engine, ragged_requests(8)))
+        batch = speculate(small_engine, requests, policy="fixed", gamma=1, eagle_head=str(head))
+        assert outputs(batch) == outputs(generate(small_engine, requests))
         accepted, drafted = total(batch, "acceptance_rate")
         return accepted / drafted
 
