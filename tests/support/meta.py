@@ -18,6 +18,7 @@ class MetaGpu(InterpretedGpu):
     def __init__(self, *_):
         super().__init__()
         self.torch, self.processors = torch.device("meta"), 132
+        self.gpus = [self.torch]
 
     def host_tensor(self, shape, dtype):
         return torch.empty(tuple(shape), dtype=dtype, device="meta")
