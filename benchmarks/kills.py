@@ -15,11 +15,18 @@ from typing import Any
 import psutil
 
 from benchmarks.comparison import Comparison
+from harness.engine.model.synthetic import save_weightless_model
 from harness.store.reading import SAMPLES_FILE, point_folders
-from tests.support.tiny import save_tiny_model
 
 _SAMPLES = 6
 # Two methods that carry state and one that does not, each in fixed batches and under load.
+_TINY = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "initializer_range": 0.2,
+}
 _GRID = (
     *("method=prompt_cache,banditspec,snapkv", "kv_fraction=0.5", "concurrency=null,3"),
     *(f"limit={_SAMPLES}", "repeats=3", "max_new_tokens=8", "max_prompt_tokens=160", "patience=0", "threads=1"),
@@ -32,8 +39,17 @@ Logs = dict[str, list[dict[str, Any]]]
 def run(data: Path, kills: int = 100, seed: int = 0, overrides: Sequence[str] = ()) -> Iterator[Comparison]:
     moments, counts = random.Random(seed), Counter[str]()
     with TemporaryDirectory() as folder:
-        model = save_tiny_model(Path(folder, "model"), "llama")
-        command = [sys.executable, "-m", "harness", "-m", f"model.id='{model}'", *_GRID, *overrides]
+        model = save_weightless_model(Path(folder, "model"), "llama", _TINY)
+        command = [
+            sys.executable,
+            "-m",
+            "harness",
+            "-m",
+            f"model.id='{model}'",
+            "model.random_weights=true",
+            *_GRID,
+            *overrides,
+        ]
         reference = _finished(command, Path(folder, "reference"))
         while counts["kills"] < kills:
             output = Path(folder, f"killed-{counts['sweeps']}")

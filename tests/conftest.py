@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from functools import cache
@@ -27,6 +28,13 @@ def needs():
             (pytest.fail if os.environ.get("HARNESS_TEST_NO_SKIPS") else pytest.skip)(f"needs {what}")
 
     return check
+
+
+@pytest.fixture(scope="module", autouse=True)
+def settled_heap():
+    """Every engine and point collects garbage, which would walk all that earlier tests imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

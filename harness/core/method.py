@@ -45,6 +45,10 @@ class Method:
 
     def notes(self, workload: Workload) -> list[str]:
         """What to tell the user, while planning, about settings that are valid but may mislead."""
+        if Seam.KEEP in self.seams and (workload.kv_fraction or workload.kv_budget):
+            return [
+                f"{self.name} is no harness.Eviction, so kv_fraction and kv_budget act only if it reads them itself"
+            ]
         return []
 
     def knobs(self) -> dict[str, Any]:

@@ -92,6 +92,9 @@ class Eviction(Method):
                     f"{self.name} keeps unequal numbers of entries, which {other.name} cannot encode: leave out {knob}",
                 )
 
+    def notes(self, workload: Workload) -> list[str]:
+        return []
+
     def check_knobs(self) -> None:
         """Raises UserError if one of the subclass's own knobs is wrong."""
 

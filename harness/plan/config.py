@@ -119,7 +119,7 @@ def build_top_level(section: type[Section], config: Mapping[str, Any]) -> Sectio
 @contextmanager
 def one_line_errors(where: str = "", *others: type[Exception]) -> Iterator[None]:
     """Turns what OmegaConf, the YAML parser and `others` say about bad input into a UserError."""
-    complaints = (OmegaConfBaseException, YAMLError, *others)
+    complaints: tuple[type[Exception], ...] = (OmegaConfBaseException, YAMLError, *others)
     try:
         yield
     except RecursionError:

@@ -150,7 +150,8 @@ class Resolver:
             self.notes += models.check_prompting(parts)
             return model, parts, digest(models.model_identity(parts))
 
-        return self._from_hub(resolve, (model, None, digest(asdict(model))))
+        unresolved: tuple[ModelConfig, ModelParts | None, str] = (model, None, digest(asdict(model)))
+        return self._from_hub(resolve, unresolved)
 
     def _dataset(self, values: Config, workload: Workload) -> tuple[Dataset, str]:
         knobs = {key: value for key, value in values.items() if key != "name"}

@@ -19,7 +19,7 @@ _SMALL = {
     16: "head_dim v_head_dim swa_head_dim swa_v_head_dim qk_head_dim kv_channels kv_lora_rank q_lora_rank",
     24: "sliding_window",
     32: "intermediate_size moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size ffn_dim "
-    "ffn_hidden_size expert_ffn_hidden_size dense_intermediate_size prefix_dense_intermediate_size dff global_head_dim",
+    "ffn_hidden_size expert_ffn_hidden_size dense_intermediate_size prefix_dense_intermediate_size dff",
     64: "hidden_size n_embd d_model word_embed_proj_dim",
     260: "vocab_size_per_layer_input",
 }
@@ -32,6 +32,8 @@ _OWN = {
     "nemotron": {"num_key_value_heads": 2},
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "deepseek_v2": {"num_experts_per_tok": 2},
+    "gemma4_text": {"global_head_dim": 32},
+    "gemma4_unified_text": {"global_head_dim": 32},
     "dory": {"n_input_layers": 1, "n_output_layers": 1},
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}}

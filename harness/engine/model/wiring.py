@@ -29,7 +29,10 @@ def connect(model: PreTrainedModel) -> Forward:
     config._experts_implementation = _NAME
     if config.model_type == "falcon":
         return adapters.connect_falcon(model)
-    model.get_decoder().register_forward_hook(_choose_hidden, with_kwargs=True)
+    decoder = model.get_decoder()
+    if not isinstance(decoder, PreTrainedModel):  # some call their output layer the decoder
+        decoder = model.base_model
+    decoder.register_forward_hook(_choose_hidden, with_kwargs=True)
 
     def forward(tokens: torch.Tensor, positions: torch.Tensor, call: ModelCall) -> torch.Tensor:
         return model(tokens, position_ids=positions, use_cache=False, harness_call=call).logits[0]
