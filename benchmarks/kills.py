@@ -19,7 +19,6 @@ from harness.engine.model.synthetic import save_weightless_model
 from harness.store.reading import SAMPLES_FILE, point_folders
 
 _SAMPLES = 6
-# Two methods that carry state and one that does not, each in fixed batches and under load.
 _TINY = {
     "hidden_size": 32,
     "intermediate_size": 48,
@@ -27,6 +26,7 @@ _TINY = {
     "num_attention_heads": 4,
     "initializer_range": 0.2,
 }
+# Two methods that carry state and one that does not, each in fixed batches and under load.
 _GRID = (
     *("method=prompt_cache,banditspec,snapkv", "kv_fraction=0.5", "concurrency=null,3"),
     *(f"limit={_SAMPLES}", "repeats=3", "max_new_tokens=8", "max_prompt_tokens=160", "patience=0", "threads=1"),

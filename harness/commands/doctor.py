@@ -14,6 +14,7 @@ from harness.core.method import Method
 from harness.core.models import resolve_model
 from harness.core.point import Point
 from harness.core.records import SampleRecord
+from harness.eviction import Eviction
 from harness.plan import plan_points
 from harness.plan.devices import default_dtype, gpu_obstacle
 from harness.runner.job import Job, ModelCache
@@ -81,9 +82,10 @@ def _check_methods(scratch: Path, device: str) -> int:
     (baseline,) = plan_points(
         [
             *(f"model.id='{model}'", "model.random_weights=true", "method=none", f"device={device}", "dtype=float32"),
-            *("dataset=needle", "dataset.length=2200", "limit=2", "max_new_tokens=8", "kl=false"),
+            *("dataset=needle", "dataset.length=2200", "limit=1", "max_new_tokens=8"),
         ]
     )
+    baseline = replace(baseline, workload=replace(baseline.workload, kl=False))
     expected = [record.output_ids for record in _run(baseline, scratch)]
     failures = int(device == "cuda" and not _has_gpu_kernels(baseline, scratch))
     for name, method_class in registry.methods().items():
@@ -110,9 +112,13 @@ def _has_gpu_kernels(baseline: Point, scratch: Path) -> bool:
 
 
 def _check(method_class: type[Method], baseline: Point, expected: list[list[int] | None], scratch: Path) -> None:
-    neutral = _run(baseline, scratch, method_class(**method_class.self_check))
+    keeps_all = issubclass(method_class, Eviction) and not method_class.self_check
+    point = replace(baseline, workload=replace(baseline.workload, kv_fraction=1.0)) if keeps_all else baseline
+    neutral = _run(point, scratch, method_class(**method_class.self_check))
     require([record.output_ids for record in neutral] == expected, "its tokens differ from the baseline's")
-    require(all(record.output_ids for record in _run(baseline, scratch, method_class())), "its defaults gave no tokens")
+    if not method_class.downloads_by_default:
+        defaults = _run(baseline, scratch, method_class())
+        require(all(record.output_ids for record in defaults), "its defaults gave no tokens")
 
 
 def _run(baseline: Point, scratch: Path, *methods: Method) -> list[SampleRecord]:

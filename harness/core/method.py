@@ -35,6 +35,7 @@ class Method:
     aliases: ClassVar[tuple[str, ...]] = ()  # knobs that are also top-level keys and bare CSV columns
     commands: ClassVar[Mapping[str, str]] = {}  # subcommand -> "module:function", called with its arguments
     self_check: ClassVar[Mapping[str, Any]] = {}  # neutral knobs, which must give the baseline's tokens
+    downloads_by_default: ClassVar[bool] = False  # if so, `harness doctor` runs it only at its neutral knobs
 
     def validate(self, workload: Workload, model: ModelFacts | None, others: tuple["Method", ...]) -> None:
         """Raises UserError if the knobs cannot work. Planning calls it, before any weights load.
@@ -46,9 +47,7 @@ class Method:
     def notes(self, workload: Workload) -> list[str]:
         """What to tell the user, while planning, about settings that are valid but may mislead."""
         if Seam.KEEP in self.seams and (workload.kv_fraction or workload.kv_budget):
-            return [
-                f"{self.name} is no harness.Eviction, so kv_fraction and kv_budget act only if it reads them itself"
-            ]
+            return [f"{self.name} is no harness.Eviction, so kv_fraction and kv_budget act only if it reads them"]
         return []
 
     def knobs(self) -> dict[str, Any]:

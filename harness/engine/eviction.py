@@ -53,10 +53,13 @@ class Evictor:
         self, row: Row, queries: dict[int, torch.Tensor], positions: torch.Tensor, tokens: Sequence[int]
     ) -> None:
         """Keeps the queries of these packed tokens, which the row's KV now ends with, for the next call of `keep`."""
-        history, chosen = self._histories[row.index], torch.tensor(tokens).to(positions.device, non_blocking=True)
-        history.positions.append(positions[chosen])
+        history = self._histories[row.index]
+        chosen: slice | torch.Tensor = slice(tokens[0], tokens[-1] + 1)
+        if tokens[-1] + 1 - tokens[0] > len(tokens):  # a path through a tree
+            chosen = torch.tensor(tokens)
+        history.positions.append(positions[chosen].clone())
         for layer, packed in queries.items():
-            history.queries[layer].append(packed.index_select(1, chosen.to(packed.device)))
+            history.queries[layer].append(packed[:, chosen].clone())
 
     def tokens_until_due(self, row: Row) -> int:
         assert self.keeper.every

@@ -23,6 +23,7 @@ class LLMLingua(Method):
     name: ClassVar[str] = "llmlingua"
     seams: ClassVar[frozenset[Seam]] = frozenset({Seam.CONTEXT})
     self_check: ClassVar[Mapping[str, Any]] = {"rate": 1.0}
+    downloads_by_default: ClassVar[bool] = True
 
     rate: float = 0.5  # About this share of the context's tokens stays.
     # This hub id or folder holds the token classifier, whose second label means "keep". It runs on the model's device,

@@ -12,6 +12,7 @@ from harness.core.models import resolve_model
 from harness.plan import plan_points
 from harness.plan.config import Settings, build, one_line_errors
 from harness.runner.job import Job, ModelCache
+from methods.expert_cache import ExpertCache
 from methods.expert_cache.checks import check_ranges, model_shape
 from methods.expert_cache.knobs import STRIDE_KNOBS, Knobs
 from methods.expert_cache.stride import BLOCK_INPUT, Stride
@@ -51,7 +52,7 @@ def _knobs(overrides: list[str]) -> Knobs:
     with one_line_errors():
         values = OmegaConf.to_container(OmegaConf.from_dotlist([item.removeprefix(_PREFIX) for item in overrides]))
     assert isinstance(values, dict)
-    knobs = build(Knobs, {str(key): value for key, value in values.items()}, _PREFIX)
+    knobs = build(ExpertCache, {str(key): value for key, value in values.items()}, _PREFIX)
     check_ranges(knobs)
     default_input = knobs.predict_input_mode in (None, BLOCK_INPUT)
     require(
@@ -71,7 +72,7 @@ def _knobs(overrides: list[str]) -> Knobs:
 def _train(overrides: list[str], knobs: Knobs, recipe: Recipe, path: Path) -> None:
     points = plan_points([*overrides, "method=expert_cache", "baseline=false"])
     require(len(points) == 1, f"train-predictor takes one model and workload, but these keys give {len(points)}")
-    point = replace(points[0], methods=(Knobs(expert_bits=knobs.expert_bits),))
+    point = replace(points[0], methods=(ExpertCache(expert_bits=knobs.expert_bits),))
     facts = resolve_model(point.model)
     outputs = [item.partition("=")[2] for item in overrides if item.startswith("output=")]
     job = Job(point, ModelCache(), Path(outputs[-1] if outputs else Settings.output).expanduser() / "artifacts")

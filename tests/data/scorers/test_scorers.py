@@ -57,7 +57,8 @@ def test_rouge_l_is_0_where_the_rouge_package_overflows_the_stack():
 @given(st.text("ab1 .#\n", max_size=12), st.lists(st.text("ab1 .", max_size=8), min_size=2, max_size=3))
 def test_scores_are_shares_and_another_answer_never_lowers_one(output, answers):
     for name, scorer in registry.scorers().items():
-        if scorer.__module__.startswith("harness."):
+        # That one wants every answer, so another can lower it.
+        if scorer.__module__.startswith("harness.") and name != "substring_all":
             assert 0 <= run_scorer(name, output, tuple(answers[1:])) <= run_scorer(name, output, tuple(answers)) <= 1
 
 

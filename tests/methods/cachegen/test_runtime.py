@@ -5,7 +5,8 @@ import pytest
 from harness.core.dataset import Sample
 from harness.engine import KVStore
 from harness.runner.job import ModelCache
-from methods.cachegen import CacheGen, runtime
+from methods.cachegen import CacheGen
+from methods.cachegen.runtime import streamer
 from methods.cachegen.runtime.costs import Costs
 from tests.support.running import SMOLLM2_135M, make_job, run_point, stock_model, stock_tokens
 
@@ -58,8 +59,8 @@ def test_generation_reads_what_was_decoded(run, short_text):
 
 
 def test_figures_count_the_real_bytes(run, monkeypatch):
-    packed, pack = [], runtime.Streamer.pack
-    monkeypatch.setattr(runtime.Streamer, "pack", lambda *a: packed.append((len(a[1]), pack(*a))) or packed[-1][1])
+    packed, pack = [], streamer.Streamer.pack
+    monkeypatch.setattr(streamer.Streamer, "pack", lambda *a: packed.append((len(a[1]), pack(*a))) or packed[-1][1])
     (record,) = run(bandwidth_gbps=0.001)
     tokens, size = packed[-1][0], len(packed[-1][1])
     assert record.figures["sent_bytes"] == size
@@ -73,7 +74,7 @@ def test_figures_count_the_real_bytes(run, monkeypatch):
 def test_a_modelled_link_is_not_waited_for_and_an_emulated_one_is(run, monkeypatch):
     slept = []
     monkeypatch.setattr(
-        runtime.time, "sleep", lambda seconds, sleep=time.sleep: (slept.append(seconds), sleep(seconds))
+        streamer.time, "sleep", lambda seconds, sleep=time.sleep: (slept.append(seconds), sleep(seconds))
     )
     (modelled,) = run(bandwidth_gbps=1e-7)
     assert modelled.ttft_ms > 1e6 and not slept
@@ -88,7 +89,7 @@ def test_decoding_overlaps_the_next_transfer(run, monkeypatch):
         adopt(store, *arguments)
 
     batches = []
-    monkeypatch.setattr(runtime.Streamer, "prepare", lambda self, batch: batches.append(batch))
+    monkeypatch.setattr(streamer.Streamer, "prepare", lambda self, batch: batches.append(batch))
     monkeypatch.setattr(KVStore, "adopt", slow_adopt)
     (record,) = run(bandwidth_gbps=1e-7)
     assert record.figures["kv_decode_ms"] > 300e3
@@ -103,7 +104,7 @@ def test_each_sample_follows_its_own_trace_and_violations_are_counted(run, tmp_p
 
 
 def test_the_papers_rule_meets_a_deadline_that_a_fixed_level_misses(run, monkeypatch):
-    monkeypatch.setattr(runtime, "measure_costs", lambda *_: Costs(token_s=10))
+    monkeypatch.setattr(streamer, "measure_costs", lambda *_: Costs(token_s=10))
     (smallest,) = run(level=1)
     question_s = 10 * (smallest.prompt_tokens - smallest.ratios["text_rate"][1])
     link = dict(bandwidth_gbps=8e-9 * smallest.figures["sent_bytes"] / 450, level=3)

@@ -42,7 +42,7 @@ def test_tokens_survive_random_settings_and_copy_delays(run, monkeypatch, seed):
         for piece in self._targets[transfer.load.slot][transfer.first : transfer.stop]:
             piece.fill_(torch.nan)
         time.sleep(chance.choice([0, 0, 1e-3]) * chance.random())
-        fill(self, transfer, overlap)
+        return fill(self, transfer, overlap)
 
     workload = dict(family="deepseek_v2" if seed % 2 else "mixtral", batch_size=seed % 3 + 1)
     expected = tokens(run(**workload))
