@@ -11,6 +11,7 @@ from harness.core.records import Outcome, PointRecord, SampleRecord
 from harness.data.sets.gsm8k import Gsm8k
 from harness.data.sets.longbench import LongBench
 
+STORED_RUNS = Path(__file__).parents[1] / "fixtures" / "runs"
 STORED_EXPORT = Path(__file__).parents[1] / "fixtures/data/export"
 
 
@@ -40,6 +41,7 @@ def store_run(write, tmp_path):
         columns = {"model": "../org/m", "dataset": dataset.name, "method": method, **knobs}
         write(f"runs/{name}/point.json", [asdict(PointRecord(name, None, columns, {}, []))])
         write(f"runs/{name}/samples.jsonl", records)
+        write(f"runs/{name}/environment.json", next(STORED_RUNS.glob("*/environment.json")).read_bytes())
         write(f"runs/{name}/outcome.json", [asdict(Outcome(status))])
         return tmp_path / "runs" / name
 
