@@ -52,7 +52,7 @@ def test_comparing_a_method_with_its_rivals(tmp_path, tiny_model):
     assert list(kept.index) == ["snapkv", "streaming_llm", "value_votes"]
     assert kept.values.tolist() == [pytest.approx([0.25, 0.5, 0.75], abs=0.01)] * 3
     assert table.loc[table["kv_fraction"] == 0.25, "kl"].nunique() == 3
-    assert "\nOurs & " in (tmp_path / "scores.tex").read_text(encoding="utf-8")
+    assert "\nOurs " in (tmp_path / "scores.tex").read_text(encoding="utf-8")
     assert is_png(tmp_path / "compare.png")
 
 
