@@ -41,7 +41,8 @@ def store_run(write, tmp_path):
         columns = {"model": "../org/m", "dataset": dataset.name, "method": method, **knobs}
         write(f"runs/{name}/point.json", [asdict(PointRecord(name, None, columns, {}, []))])
         write(f"runs/{name}/samples.jsonl", records)
-        write(f"runs/{name}/environment.json", next(STORED_RUNS.glob("*/environment.json")).read_bytes())
+        environment = json.loads(next(STORED_RUNS.glob("*/environment.json")).read_bytes())
+        write(f"runs/{name}/environment.json", [environment | {"details": {}}])
         write(f"runs/{name}/outcome.json", [asdict(Outcome(status))])
         return tmp_path / "runs" / name
 

@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from typing import ClassVar
 
 from harness import Method, Seam, register
 
@@ -10,6 +11,7 @@ class HeavyHitters(Method):
 
     name = "heavy_hitters"
     seams = frozenset({Seam.KEEP})
+    self_check: ClassVar = {"budget": 10**6}
     budget: int = 32
     recent: int = 8
 

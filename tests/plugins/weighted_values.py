@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from typing import ClassVar
 
 from harness import Method, Seam, register
 
@@ -10,6 +11,7 @@ class WeightedValues(Method):
 
     name = "weighted_values"
     seams = frozenset({Seam.KEEP})
+    self_check: ClassVar = {"share": 1.0}
     share: float = 0.25
     window: int = 8
 

@@ -65,7 +65,8 @@ POINTS.remove(("expert_cache", LLAMA3_8B))
 
 @pytest.mark.parametrize(("name", "model"), POINTS, ids=[f"{name}-{model[0]}" for name, model in POINTS])
 def test_every_method_reaches_the_baseline_s_kernels_and_builds_no_square(name, model, trace, tmp_path):
-    methods = [] if name == "none" else [registry.methods()[name]()]
+    knobs = {"num_predict_expert_per_layer": 0} if name == "expert_cache" else {}  # a meta router cannot predict
+    methods = [] if name == "none" else [registry.methods()[name](**knobs)]
     samples = [Sample("long", "What now?", "abcdefg " * (TOKENS // 8), max_new_tokens=3)]
     options = dict(device="cuda", dtype="bfloat16", cuda_graphs=False, kl=False)
     job = make_job(settings(tmp_path / "model", model), samples, methods, tmp_path, **options)
