@@ -24,7 +24,7 @@ _SWEEPS = {
     "SmolLM2-135M": "model=smollm2-135m dataset=needle max_prompt_tokens=1024 limit=2 max_new_tokens=32 "
     "ignore_eos=true kl=false method=snapkv,prompt_cache,cachegen,banditspec snapkv.max_capacity_prompt=256",
 }
-_ORDER = ("earlier", "ours", "ours", "earlier")  # so that a steady drift hits both alike
+_ORDER = ("earlier", "ours")
 
 
 def run(data: Path) -> Iterator[Comparison]:
