@@ -16,7 +16,7 @@ from tests.support.gguf_files import write_smollm2
 from tests.support.pages import ROOT, blocks, commands
 from tests.support.running import SMOLLM2_135M
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.exhaustive
 
 
 def follow(guide, folder, changes, before=(), **variables):
