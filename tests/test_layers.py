@@ -54,7 +54,7 @@ def test_every_folder_has_a_row():
     assert {path.parent.name for path in ROOT.glob("harness/*/__init__.py")} == set(ROW_OF)
 
 
-@pytest.mark.parametrize("folder", ROW_OF)
+@pytest.mark.parametrize("folder", sorted(ROW_OF))
 def test_a_folder_imports_only_from_rows_below_its_own(folder):
     for importer, name in imports(f"harness.{folder}"):
         if name[0] == "harness" and name[1:2] != [folder]:
