@@ -55,6 +55,9 @@ class Prompter:
             prompt = self._fitted(sample)
         else:
             prompt = _Prompt(list(sample.token_ids), sample.meta.get("context_length", 0))
+            if sample.continuation and (self.context_limit or 0) > max_new_tokens:
+                # Only the continuation is scored, so a prompt before it may be cut like any other.
+                prompt = prompt.cut_to((self.context_limit or 0) - max_new_tokens)
             needed = len(prompt.tokens) + max_new_tokens
             require(
                 needed <= (self.context_limit or needed),

@@ -83,3 +83,8 @@ def test_what_cannot_be_scored_is_refused(text_file, tiny_model):
         windows(text_file, context_tokens=10**7)
     with pytest.raises(UserError, match="needs backend=harness"):
         plan_points([f"model.id={tiny_model()}", "dataset=wikitext", "method=none", "backend=transformers"])
+
+
+def test_a_window_longer_than_the_context_loses_prompt_tokens_and_no_scored_ones(text_file, tiny_model):
+    (record,) = run_point(tiny_model(max_position_embeddings=110), windows(text_file, limit=1))
+    assert (record.prompt_tokens, record.new_tokens, record.truncated) == (80, 30, True)
