@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from harness.engine import Feed, Keeper, Proposer, Request, Runtime, generate
+from harness.engine import Feed, Keeper, Proposer, Request, Runtime, compiled, generate
 from harness.engine.compiled import CompiledDecoder
 from harness.engine.cuda import graphs
 from methods.banditspec import BanditSpec
@@ -85,6 +85,8 @@ def test_a_compiled_pass_is_recorded_too(tiny_model, monkeypatch):
     monkeypatch.setattr(graphs, "SIZES", (3,))
     # The compiler refuses to trace under the stand-in's dispatch mode, so this checks all but the tracing.
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    # A GPU records the kernels inside an operator, but the stand-in would record the operator itself.
+    monkeypatch.setattr(compiled, "_attend", lambda number, *parts: compiled._decoders[number].call.attend(*parts))
     engine, request = cuda_engine(tiny_model("llama", **SMALL), graphs=True), Request([1, 2, 3], 4)
     expected = generate(engine, [request]).rows[0].output
     engine.compile(1)
