@@ -1,27 +1,18 @@
-"""Llama-like decoder layers and MLPs in a few native calls each. A decoding step is mostly Python otherwise.
-
-A module keeps its stock forward for whenever the shortcut would skip something: compiling, or a method that has
-hooked, patched or replaced a part of it.
-"""
+"""Llama-like decoder layers and MLPs in a few native calls each. A decoding step is mostly Python otherwise."""
 
 import ctypes
 import struct
-from collections.abc import Iterable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from harness.engine.cpu import x86
 from harness.engine.cpu.linear import PackedLinear, SiblingLinear
 from harness.engine.cpu.linear_kernel import PanelWeights
 from harness.engine.cpu.norms import NativeNorm
+from harness.engine.model.blocks import FusedLayer, FusedMlp, feed_forward, is_plain_layer, is_swiglu
 from harness.engine.passes import PassCall
 
-# In these families a layer is an RMS norm, attention that rotates whole heads by halves, another norm, and an MLP or
-# experts, with two residual sums and nothing else.
-_FAMILIES = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen2Moe", "Granite", "GraniteMoe")
-_PLAIN_LAYERS = {(f"{family}DecoderLayer", f"{family}Attention") for family in _FAMILIES}
 _LAYER = struct.Struct("12q3d")  # struct Layer in kernels/dense.cpp
 _ARGUMENTS = (ctypes.c_char_p, *[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 2)
 
@@ -30,54 +21,30 @@ _ARGUMENTS = (ctypes.c_char_p, *[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 2)
 def fuse_blocks(model: torch.nn.Module) -> None:
     """For a model whose linear layers are prepacked and whose norms are fused."""
     for module in model.modules():
-        if (
-            type(module).__name__.endswith("MLP")
-            and _are_panels(module, "gate_proj", "down_proj")
-            and _is_swiglu(module)
-        ):
-            module.forward = _FusedMlp(module)
+        if type(module).__name__.endswith("MLP") and _suits_mlp_kernel(module):
+            module.forward = _Mlp(module)
     for module in model.modules():
-        if _is_plain_layer(module):
-            module.forward = _FusedLayer(module)
+        if is_plain_layer(module, NativeNorm) and _suits_layer_kernels(module):
+            module.forward = _Layer(module)
 
 
-class _Fused:
-    def __init__(self, module: Any, skipped: Iterable[torch.nn.Module]) -> None:
-        self._stock, self._skipped = module.forward, [vars(each) for each in skipped]
-        self._hooks = [each[kind] for each in self._skipped for kind in ("_forward_hooks", "_forward_pre_hooks")]
-        self._children = [module._modules, *(each["_modules"] for each in self._skipped)]
-        self._as_loaded = [dict(each) for each in self._children], [each.get("forward") for each in self._skipped]
-
-    def _must_use_stock(self) -> bool:
-        if torch.compiler.is_compiling() or any(self._hooks):
-            return True
-        return (self._children, [each.get("forward") for each in self._skipped]) != self._as_loaded
-
-
-class _FusedMlp(_Fused):
+class _Mlp(FusedMlp):
     def __init__(self, module: Any) -> None:
-        super().__init__(module, module.children())
+        super().__init__(module)
         self.gate_up, self.down = module.gate_proj.packed.packed, module.down_proj.packed
 
-    def __call__(self, states: torch.Tensor, *others: Any, **named: Any) -> Any:
-        if others or named or self._must_use_stock():
-            return self._stock(states, *others, **named)
+    def _compute(self, states: torch.Tensor) -> torch.Tensor:
         return self.gate_up.swiglu(states, self.down)
 
 
-class _FusedLayer(_Fused):
+class _Layer(FusedLayer):
     def __init__(self, layer: Any) -> None:
-        attention, norms = layer.self_attn, (layer.input_layernorm, layer.post_attention_layernorm)
-        qkv, output = attention.q_proj.packed, attention.o_proj.packed
-        block = layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
-        mlp = (
-            block.forward if isinstance(block.forward, _FusedMlp) and block.forward.down.dtype == output.dtype else None
-        )
-        super().__init__(layer, [*norms, *attention.modules(), *(block.modules() if mlp else ())])
+        qkv, output, block = layer.self_attn.q_proj.packed, layer.self_attn.o_proj.packed, feed_forward(layer)
+        mlp = block.forward if isinstance(block.forward, _Mlp) and block.forward.down.dtype == output.dtype else None
+        super().__init__(layer, block.modules() if mlp else ())
+        norms = self._norms
         self._block = None if mlp else block  # computed by its own forward
-        self._size, self._head_size = output.outputs, attention.head_dim
-        self._heads = [width // attention.head_dim for width in qkv.widths]
-        self._multiplier = getattr(layer, "residual_multiplier", 1.0)
+        self._heads = [width // self._head_size for width in qkv.widths]
         self._vectors = norms[0].weight.data, norms[1].weight.data, qkv.bias  # alive for as long as their addresses
         self._layer = _LAYER.pack(
             *(0 if part is None else part.data_ptr() for part in self._vectors),
@@ -88,16 +55,10 @@ class _FusedLayer(_Fused):
         self._before: Any = x86.kernel("dense.cpp", f"before_attention_{output.type_name}", _ARGUMENTS)
         self._after: Any = x86.kernel("dense.cpp", f"after_attention_{output.type_name}", _ARGUMENTS)
 
-    def __call__(self, hidden: torch.Tensor, *others: Any, **named: Any) -> Any:
-        call = named.get("harness_call")
-        if others or self._must_use_stock() or not isinstance(call, PassCall):
-            return self._stock(hidden, *others, **named)
-        cosines, sines = named["position_embeddings"]
+    def _compute(
+        self, hidden: torch.Tensor, cosines: torch.Tensor, sines: torch.Tensor, call: PassCall
+    ) -> torch.Tensor:
         tokens, size, heads, threads = hidden.shape[1], self._head_size, sum(self._heads), torch.get_num_threads()
-        shaped = hidden.shape == (1, tokens, self._size) and cosines.shape == sines.shape == (1, tokens, size)
-        if not (shaped and hidden.dtype == cosines.dtype == sines.dtype == torch.float32):
-            return self._stock(hidden, **named)
-        hidden, cosines, sines = hidden.contiguous(), cosines.contiguous(), sines.contiguous()
         projected = hidden.new_empty_strided((1, heads, tokens, size), (0, size, heads * size, 1))
         addresses = hidden.data_ptr(), cosines.data_ptr(), sines.data_ptr(), projected.data_ptr()
         self._before(self._layer, *addresses, tokens, threads)
@@ -105,15 +66,6 @@ class _FusedLayer(_Fused):
         output, normed = torch.empty_like(hidden), torch.empty_like(hidden)
         self._after(self._layer, addresses[0], mixed.data_ptr(), output.data_ptr(), normed.data_ptr(), tokens, threads)
         return output if self._block is None else output.add_(self._block(normed), alpha=self._multiplier)
-
-
-def _is_plain_layer(layer: Any) -> bool:
-    attention = getattr(layer, "self_attn", None)
-    if (type(layer).__name__, type(attention).__name__) not in _PLAIN_LAYERS or hasattr(layer, "_hf_hook"):
-        return False
-    norms = layer.input_layernorm, layer.post_attention_layernorm
-    has_plain_norms = all(isinstance(norm, NativeNorm) and norm.weight.dtype == torch.float32 for norm in norms)
-    return has_plain_norms and _are_panels(attention, "q_proj", "o_proj")
 
 
 def _are_panels(module: Any, first_name: str, last_name: str) -> bool:
@@ -129,18 +81,15 @@ def _are_panels(module: Any, first_name: str, last_name: str) -> bool:
     )
 
 
-def _is_swiglu(module: Any) -> bool:
-    """Whether it is seen to be down(silu(gate) * up) and no more."""
-    gate_up, down = module.gate_proj.packed, module.down_proj
-    if gate_up.bias is not None or down.in_features % 16 or gate_up.out_features != 2 * down.in_features:
+def _suits_layer_kernels(layer: Any) -> bool:
+    norms = layer.input_layernorm, layer.post_attention_layernorm
+    in_float32 = all(norm.weight.dtype == torch.float32 for norm in norms)
+    return in_float32 and _are_panels(layer.self_attn, "q_proj", "o_proj")
+
+
+def _suits_mlp_kernel(module: Any) -> bool:
+    if not _are_panels(module, "gate_proj", "down_proj"):
         return False
-    # One row is large enough for any clamp to show.
-    states = torch.randn(1, 2, gate_up.in_features, generator=torch.Generator().manual_seed(0)) * torch.tensor(
-        [[1], [1e3]]
-    )
-    gate, up = gate_up(states).chunk(2, dim=-1)
-    try:
-        stock = module(states)
-    except TypeError:  # it needs further arguments
-        return False
-    return isinstance(stock, torch.Tensor) and stock.equal(down(F.silu(gate) * up))
+    gate_up, width = module.gate_proj.packed, module.down_proj.in_features
+    fits = gate_up.bias is None and width % 16 == 0 and gate_up.out_features == 2 * width
+    return fits and is_swiglu(module, gate_up.in_features, torch.empty(0))

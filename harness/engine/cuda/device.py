@@ -94,6 +94,12 @@ class CudaDevice(Device, kind="cuda"):
 
     def optimise(self, model: torch.nn.Module) -> None:
         fuse_norms(model, FusedNorm)
+        try:
+            from harness.engine.cuda.blocks import fuse_blocks
+
+            fuse_blocks(model, self.torch)
+        except Exception as error:
+            print(f"note: layers will run as transformers has them, more slowly: {cause_of(error)}", file=sys.stderr)
 
     def attention(self, shapes: Sequence[KVShape], dtype: torch.dtype, layers: Sequence[AttentionLayer]) -> Attention:
         """The fastest that is seen to agree with the reference on this GPU."""

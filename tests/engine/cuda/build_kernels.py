@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from harness.engine.attention import AttentionRule
-from harness.engine.cuda import experts
+from harness.engine.cuda import block_kernels, experts
 from harness.engine.cuda.attention import PagedAttention
 from harness.engine.kv.block import KVShape
 from harness.engine.kv.layout import Feed
@@ -50,7 +50,19 @@ def mix(count, size, inner, dtype=torch.bfloat16, is_transposed=False):
         experts.run(layer, hidden, torch.empty(tokens, 4, dtype=torch.long, device=META), stacks, slots, outputs)
 
 
+def between_products(size, width, heads, head_size, dtype=torch.bfloat16):
+    def empty(*shape):
+        return torch.empty(shape, dtype=dtype, device=META)
+
+    for tokens in (1, 16, 333):
+        turn = empty(1, tokens, head_size)
+        block_kernels.split_and_rotate(empty(1, tokens, sum(heads) * head_size), turn, turn, heads)
+        block_kernels.add_then_norm(empty(1, tokens, size), empty(1, tokens, size), 1.0, empty(size), 1e-5)
+        block_kernels.swiglu(empty(1, tokens, 2 * width))
+
+
 CASES = {
+    "llama3_layer": lambda: between_products(4096, 14336, (32, 8, 8), 128),
     "llama3": lambda: attend(32, 8, 128, 128),
     "packed": lambda: attend(16, 16, 128, 128, torch.float16, bits=4, slopes=torch.ones(16)),
     "gemma": lambda: attend(16, 8, 256, 256, window=4096, softcap=50.0, sinks=torch.ones(16)),

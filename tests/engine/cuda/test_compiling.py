@@ -11,7 +11,12 @@ import pytest
 
 SMALLEST_SHARED_MEMORY = 99 << 10  # of sm_86 and sm_89. A block has 163 KB on sm_80, and 227 KB on sm_90.
 ATTENTION = {"store_entries": 1, "attend_pages": 2, "join_splits": 1, "move_entries": 1}
-KERNELS = {"llama3": ATTENTION, "packed": ATTENTION, "qwen_experts": {"grouped_product": 4}}
+KERNELS = {
+    "llama3": ATTENTION,
+    "packed": ATTENTION,
+    "llama3_layer": {"rotate_heads": 1, "add_and_normalise": 1, "gate_halves": 1},
+    "qwen_experts": {"grouped_product": 4},
+}
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from harness.core.dataset import Sample
 from harness.engine import Device, Draft, Feed, Keeper, Proposer, Request, generate
+from harness.engine.model.blocks import FusedLayer
 from methods.expert_cache import ExpertCache
 from tests.support.cuda import IS_INTERPRETED, InterpretedGpu, cuda_engine
 from tests.support.running import load_engine, random_prompt, run_point, stock_model, stock_tokens
@@ -13,7 +14,7 @@ from tests.support.running import load_engine, random_prompt, run_point, stock_m
 SMALL = dict(num_hidden_layers=2)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "qwen2_moe"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "qwen2_moe", "granitemoe"])
 def test_a_ragged_batch_gives_generate_s_tokens(family, tiny_model, capsys):
     folder = tiny_model(family, **SMALL)
     shapes = [(1, 2), (31, 3), (130 if family == "gemma2" else 9, 3)]
@@ -22,6 +23,24 @@ def test_a_ragged_batch_gives_generate_s_tokens(family, tiny_model, capsys):
     expected = [stock_tokens(stock, request.prompt, request.max_new_tokens) for request in requests]
     assert [row.output for row in generate(cuda_engine(folder), requests).rows] == expected
     assert "note:" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("change", ["none", "hook", "new weight", "changed weight"])
+@pytest.mark.parametrize("name", ["self_attn.k_proj", "self_attn.o_proj", "mlp.up_proj"])
+def test_fused_layers_follow_a_method_s_changes_to_the_model(name, change, tiny_model):
+    folder, prompt = tiny_model("qwen2", num_hidden_layers=1), random_prompt(3)
+    engine, stock = cuda_engine(folder), stock_model(folder)
+    assert isinstance(engine.model.model.layers[0].forward, FusedLayer)
+    for model in (engine.model, stock):
+        linear = model.model.layers[0].get_submodule(name)
+        if change == "hook":
+            linear.register_forward_hook(lambda _module, _inputs, output: 3 * output)
+        elif change == "new weight":
+            linear.weight = torch.nn.Parameter(3 * linear.weight, requires_grad=False)
+        elif change == "changed weight":
+            linear.weight.data *= 3
+    ours = engine.forward(engine.new_store([0]), [Feed(0, prompt)], logits="all").logits.cpu()
+    torch.testing.assert_close(ours, stock(torch.tensor([prompt])).logits[0], atol=1e-4, rtol=1e-4)
 
 
 def test_trees_whose_last_branches_are_right_give_generate_s_tokens(tiny_model):

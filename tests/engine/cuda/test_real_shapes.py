@@ -53,7 +53,9 @@ def attention_kernels(trace):
 
 def squares(trace, model):
     """The shapes with two long sides, neither of them one of the model's widths."""
-    widths = {factor * size for size in model[1].values() for factor in (1, 2)} - {TOKENS, 2 * TOKENS, 8192}
+    sizes = model[1]
+    joined_qkv = sizes["hidden_size"] * (1 + 2 * sizes["num_key_value_heads"] / sizes["num_attention_heads"])
+    widths = {joined_qkv, *(factor * size for size in sizes.values() for factor in (1, 2))} - {TOKENS, 2 * TOKENS, 8192}
     return {shape for shape in trace.shapes if sum(side > 1024 and side not in widths for side in shape) > 1}
 
 
