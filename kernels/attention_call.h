@@ -8,7 +8,11 @@
 #include <cstring>
 #include <numeric>
 
+#include "codes.h"
 #include "vectors.h"
+
+// GCC takes a function that only prefetches to have no effect, and drops the calls to it.
+#define FETCHING __attribute__((always_inline))
 
 using Element = ELEMENT;
 constexpr int64_t kKeySize = KEY_SIZE, kValueSize = VALUE_SIZE, kPage = 32;
@@ -62,20 +66,6 @@ struct Call {
     float* output;                 // [tokens, query_heads, kValueSize]
     int64_t query_heads, kv_heads;
 };
-
-// A run of channels from the bytes of one entry. `range(channel)` gives that channel's lowest value and step.
-template <int kBits, int64_t kSize, typename Range>
-inline void decode(const uint8_t* __restrict bytes, Range range, float* __restrict entry) {
-    constexpr int64_t kBytes = kSize * kBits / 8;
-    for (int run = 0; run < 8 / kBits; ++run) {
-#pragma omp simd
-        for (int64_t at = 0; at < kBytes; ++at) {
-            const int32_t code = (int32_t(bytes[at]) >> (run * kBits)) & ((1 << kBits) - 1);
-            const auto [lowest, step] = range(run * kBytes + at);
-            entry[run * kBytes + at] = lowest + step * float(code);
-        }
-    }
-}
 
 // One stored head of one feed's row, with the queries that read it.
 class Head {
@@ -155,9 +145,14 @@ class Head {
     }
 
     // Asks for the keys of these slots, and for the values of those that come `lag` earlier.
-    void prefetch(int64_t slot, int64_t count, int64_t lag) const {
-        prefetch(call.layer->keys, kKeySize, slot, count);
-        prefetch(call.layer->values, kValueSize, slot - lag, count);
+    FETCHING void prefetch(int64_t slot, int64_t count, int64_t lag) const {
+        const Layer& layer = *call.layer;
+        prefetch(layer.keys, layer.key_codes, kKeySize, slot, count);
+        prefetch(layer.values, layer.value_codes, kValueSize, slot - lag, count);
+        if (slot % kPage == 0 && slot < sealed * kPage) {
+            fetch(layer.key_ranges + pages_[slot / kPage] * 2 * kKeySize, 2 * kKeySize);
+            fetch(layer.value_ranges + pages_[slot / kPage] * 2 * kPage * kValueGroups, 2 * kPage * kValueGroups);
+        }
     }
 
     void store_new_entries() const {
@@ -185,10 +180,16 @@ class Head {
     int64_t line() const { return feed.seat * call.layer->table_heads + index; }
     int64_t pool_slot(int64_t slot) const { return pages_[slot / kPage] * kPage + slot % kPage; }
 
-    void prefetch(const Element* entries, int64_t size, int64_t slot, int64_t count) const {
-        if (slot >= length || slot < sealed * kPage) return;
-        const Element* first = entries + pool_slot(slot) * size;
-        for (int64_t at = 0; at < count * size; at += 64 / sizeof(Element)) __builtin_prefetch(first + at, 0, 2);
+    FETCHING void prefetch(const Element* exact, const uint8_t* codes, int64_t size, int64_t slot, int64_t count) const {
+        if (slot >= length) return;
+        if (slot >= sealed * kPage) return fetch(exact + pool_slot(slot) * size, count * size);
+        const int64_t bytes = size * call.layer->bits / 8;
+        fetch(codes + pool_slot(slot) * bytes, count * bytes);
+    }
+
+    template <typename Number>
+    FETCHING static void fetch(const Number* first, int64_t count) {
+        for (int64_t at = 0; at < count; at += 64 / sizeof(Number)) __builtin_prefetch(first + at, 0, 2);
     }
 
     static const float* widened(const float* numbers, int64_t, float*) { return numbers; }
@@ -201,26 +202,24 @@ class Head {
 
     template <int kBits>
     void decode_keys(int64_t page, int64_t first, int64_t stop, float* keys) const {
-        float ranges[2 * kKeySize];
+        constexpr int64_t kBytes = kKeySize * kBits / 8;
+        alignas(64) float ranges[2 * kKeySize];
         widened(call.layer->key_ranges + page * 2 * kKeySize, 2 * kKeySize, ranges);
-        const auto range = [&](int64_t channel) { return std::pair(ranges[channel], ranges[kKeySize + channel]); };
+        const uint8_t* codes = call.layer->key_codes + page * kPage * kBytes;
         for (int64_t entry = first; entry < stop; ++entry, keys += kKeySize) {
-            decode<kBits, kKeySize>(call.layer->key_codes + (page * kPage + entry) * (kKeySize * kBits / 8), range, keys);
+            decode_entry<kBits, kKeySize, 1>(codes + entry * kBytes, ranges, ranges + kKeySize, keys);
         }
     }
 
     template <int kBits>
     void decode_values(int64_t page, int64_t first, int64_t stop, float* values) const {
-        constexpr int64_t kGroups = kPage * kValueGroups;
-        float ranges[2 * kGroups];
+        constexpr int64_t kBytes = kValueSize * kBits / 8, kGroups = kPage * kValueGroups;
+        alignas(64) float ranges[2 * kGroups];
         widened(call.layer->value_ranges + page * 2 * kGroups, 2 * kGroups, ranges);
-        const auto codes_alone = [](int64_t) { return std::pair(0.0f, 1.0f); };
+        const uint8_t* codes = call.layer->value_codes + page * kPage * kBytes;
         for (int64_t entry = first; entry < stop; ++entry, values += kValueSize) {
-            decode<kBits, kValueSize>(call.layer->value_codes + (page * kPage + entry) * (kValueSize * kBits / 8), codes_alone, values);
-            for (int64_t group = 0; group < kValueGroups; ++group) {
-                const float lowest = ranges[entry * kValueGroups + group], step = ranges[kGroups + entry * kValueGroups + group];
-                for (int64_t at = group * kValueGroup; at < (group + 1) * kValueGroup; ++at) values[at] = lowest + step * values[at];
-            }
+            const float* lowests = ranges + entry * kValueGroups;
+            decode_entry<kBits, kValueSize, kValueGroup>(codes + entry * kBytes, lowests, lowests + kGroups, values);
         }
     }
 
