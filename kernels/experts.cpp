@@ -2,8 +2,10 @@
 //
 // They are never repacked, so resident and cached experts run alike. A row's result does not depend on the other rows.
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <memory>
+#include <numeric>
 #include <vector>
 
 #include "x86.h"
@@ -146,4 +148,23 @@ extern "C" void linear(const float* states, const float* weights, float* output,
     const std::vector<Product<float>> product = {{weights, each_state.data(), each_output.data(), rows}};
 #pragma omp parallel num_threads(threads)
     run(product, inputs, outputs);
+}
+
+// Each row's k best experts, best first, with their shares of a softmax over the chosen experts or over all.
+extern "C" void route(const float* states, const float* weights, int64_t* choices, float* shares, int64_t rows,
+                      int64_t inputs, int64_t experts, int64_t k, int64_t over_all, int64_t threads) {
+    const AlignedFloats all_logits(rows * experts);
+    linear(states, weights, all_logits.data, rows, inputs, experts, rows > kGroupRows ? threads : 1);
+    std::vector<int64_t> ranked(experts);
+    for (int64_t row = 0; row < rows; ++row, choices += k, shares += k) {
+        const float* logits = all_logits.data + row * experts;
+        std::iota(ranked.begin(), ranked.end(), 0);
+        for (auto place = ranked.begin(); place < ranked.begin() + k; ++place) {
+            std::iter_swap(place, std::max_element(place, ranked.end(), [=](auto a, auto b) { return logits[a] < logits[b]; }));
+        }
+        const auto weight = [&](int64_t place) { return std::exp(logits[ranked[place]] - logits[ranked[0]]); };
+        float total = 0;
+        for (int64_t place = 0; place < (over_all ? experts : k); ++place) total += weight(place);
+        for (int64_t place = 0; place < k; ++place) choices[place] = ranked[place], shares[place] = weight(place) / total;
+    }
 }

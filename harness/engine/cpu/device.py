@@ -18,6 +18,7 @@ from harness.engine.cpu.blocks import fuse_blocks
 from harness.engine.cpu.linear import plain_linear, prepack_linears
 from harness.engine.cpu.memory import private_bytes
 from harness.engine.cpu.norms import NativeNorm
+from harness.engine.cpu.routers import fuse_router
 from harness.engine.device import Device, Peak
 from harness.engine.kv.block import KVShape
 from harness.engine.model.experts import ExpertLayer, expert_layers
@@ -68,9 +69,10 @@ class CpuDevice(Device, kind="cpu"):
     def optimise(self, model: torch.nn.Module) -> None:
         prepack_linears(model)
         fuse_norms(model, NativeNorm)
-        fuse_blocks(model)
         for layer in expert_layers(model):
             experts.narrow_experts(layer)
+            fuse_router(model, layer)
+        fuse_blocks(model)
 
     def attention(self, shapes: Sequence[KVShape], dtype: torch.dtype, layers: Sequence[AttentionLayer]) -> Attention:
         try:
