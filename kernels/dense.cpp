@@ -69,3 +69,5 @@ static_assert(sizeof(Layer) == 15 * 8);
 EXPORT(float32, float)
 EXPORT(bfloat16, BFloat16)
 EXPORT(float16, Float16)
+EXPORT(int8, CodeBlock<Int8>)
+EXPORT(nf4, CodeBlock<Nf4>)

@@ -1,4 +1,4 @@
-// Experts in float32 arithmetic, on weights as a checkpoint holds them: [outputs, inputs], in 16 or 32 bits.
+// Experts in float32 arithmetic, on weights as a checkpoint holds them: [outputs, inputs], in 16 or 32 bits or as codes.
 //
 // They are never repacked, so resident and cached experts run alike. A row's result does not depend on the other rows.
 #include <algorithm>
@@ -8,6 +8,7 @@
 #include <numeric>
 #include <vector>
 
+#include "weight_codes.h"
 #include "x86.h"
 
 namespace {
@@ -44,11 +45,39 @@ constexpr decltype(&multiply<Weight, 1>) kByRows[] = {multiply<Weight, 1>, multi
 template <typename Weight>
 struct Product {
     const Weight* weights;
+    const float* scales;  // of codes
     const float* const* states;
     float* const* results;
     int64_t rows;
 
     void block(int64_t start, int64_t inputs, int64_t outputs) const {
+        if constexpr (kIsCode<Weight>) {
+            block_of_codes(start, inputs, outputs);
+        } else {
+            block_of_floats(start, inputs, outputs);
+        }
+    }
+
+    // A few outputs' weights at a time are expanded, and stay in the cache while every row reads them.
+    void block_of_codes(int64_t start, int64_t inputs, int64_t outputs) const {
+        constexpr int64_t kRunItems = kCodeBlock / kPerItem<Weight>;
+        const int64_t blocks = kOutputs * inputs / kCodeBlock;
+        const AlignedFloats expanded(kOutputs * inputs);
+        for (int64_t first = start; first < std::min(start + kBlockOutputs, outputs); first += kOutputs) {
+            for (int64_t block = 0, at = first * inputs / kCodeBlock; block < blocks; ++block, ++at) {
+                __builtin_prefetch(weights + (at + blocks) * kRunItems, 0, 2);
+                Vec* own = reinterpret_cast<Vec*>(expanded.data) + block * kCodeParts;
+#pragma GCC unroll 8
+                for (int part = 0; part < kCodeParts; ++part) own[part] = levels(weights + at * kRunItems, part) * scales[at];
+            }
+            for (int64_t row = 0; row < rows; row += kGroupRows) {
+                const int64_t count = std::min<int64_t>(kGroupRows, rows - row);
+                kByRows<float>[count - 1](states + row, expanded.data, inputs, results + row, first, nullptr, 0);
+            }
+        }
+    }
+
+    void block_of_floats(int64_t start, int64_t inputs, int64_t outputs) const {
         constexpr int64_t kStepLines = (kOutputs * kLanes * sizeof(Weight) + kLine - 1) / kLine;
         const int64_t groups = (rows + kGroupRows - 1) / kGroupRows, stop = std::min(start + kBlockOutputs, outputs);
         for (int64_t group = 0; group < groups; ++group) {
@@ -62,6 +91,12 @@ struct Product {
         }
     }
 };
+
+// With no rows yet, and the matrix that starts at the stack's `first` weight.
+template <typename Weight>
+Product<Weight> product(const void* stack, const float* scales, int64_t first, const float* const* states, float* const* results) {
+    return {static_cast<const Weight*>(stack) + first / kPerItem<Weight>, scales ? scales + first / kCodeBlock : nullptr, states, results, 0};
+}
 
 // By the threads of the enclosing team.
 template <typename Weight>
@@ -77,6 +112,7 @@ struct Call {
     const int64_t* choices;  // [tokens, k]
     const int64_t* slots;    // by expert, and -1 to leave one out; or none, if each expert is in the slot of its number
     const void *gate_up, *down;  // [slots, 2 * width, size] and [slots, size, width]
+    const float *gate_up_scales, *down_scales;  // if those are codes
     float* outputs;              // [tokens, k, size]
     int64_t tokens, k, size, width, experts, slot_count, threads;
 };
@@ -96,8 +132,8 @@ void run_pairs(const Call& call, const std::vector<std::pair<int64_t, int64_t>>&
             if (rows == 0 || slot != pairs[start + rows - 1].first) {
                 // An expert that would be cut in two starts the next round, since each part reads all its weights.
                 if (rows > 0 && start + most < pairs.size() && pairs[start + most].first == slot) break;
-                ups.push_back({static_cast<const Weight*>(call.gate_up) + slot * 2 * width * size, &states[rows], &boths[rows], 0});
-                downs.push_back({static_cast<const Weight*>(call.down) + slot * size * width, &gateds[rows], &outputs[rows], 0});
+                ups.push_back(product<Weight>(call.gate_up, call.gate_up_scales, slot * 2 * width * size, &states[rows], &boths[rows]));
+                downs.push_back(product<Weight>(call.down, call.down_scales, slot * size * width, &gateds[rows], &outputs[rows]));
             }
             ++ups.back().rows, ++downs.back().rows;
             states[rows] = call.hidden + pair / call.k * size;
@@ -119,7 +155,7 @@ void run_pairs(const Call& call, const std::vector<std::pair<int64_t, int64_t>>&
 // down(silu(gate(state)) * up(state)) for each token and each of its experts. Returns 1 if an index is out of range.
 template <typename Weight>
 int experts(const Call& call) {
-    static_assert(sizeof(Call) == 13 * 8);
+    static_assert(sizeof(Call) == 15 * 8);
     std::vector<std::pair<int64_t, int64_t>> pairs;
     for (int64_t pair = 0; pair < call.tokens * call.k; ++pair) {
         const int64_t expert = call.choices[pair];
@@ -138,6 +174,8 @@ int experts(const Call& call) {
 extern "C" int experts_float32(const Call* call) { return experts<float>(*call); }
 extern "C" int experts_bfloat16(const Call* call) { return experts<BFloat16>(*call); }
 extern "C" int experts_float16(const Call* call) { return experts<Float16>(*call); }
+extern "C" int experts_int8(const Call* call) { return experts<Int8>(*call); }
+extern "C" int experts_nf4(const Call* call) { return experts<Nf4>(*call); }
 
 // For experts of other forms, one matrix at a time.
 extern "C" void linear(const float* states, const float* weights, float* output, int64_t rows, int64_t inputs,
@@ -145,9 +183,9 @@ extern "C" void linear(const float* states, const float* weights, float* output,
     std::vector<const float*> each_state(rows);
     std::vector<float*> each_output(rows);
     for (int64_t row = 0; row < rows; ++row) each_state[row] = states + row * inputs, each_output[row] = output + row * outputs;
-    const std::vector<Product<float>> product = {{weights, each_state.data(), each_output.data(), rows}};
+    const std::vector<Product<float>> whole = {{weights, nullptr, each_state.data(), each_output.data(), rows}};
 #pragma omp parallel num_threads(threads)
-    run(product, inputs, outputs);
+    run(whole, inputs, outputs);
 }
 
 // Each row's k best experts, best first, with their shares of a softmax over the chosen experts or over all.

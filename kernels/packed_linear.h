@@ -7,11 +7,20 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "weight_codes.h"
 #include "x86.h"
+
+constexpr int kPanel = 64, kParts = kPanel / kLanes;
+
+// In a panel of codes, what kCodeBlock inputs have.
+template <typename Code>
+struct CodeBlock {
+    float scales[kPanel];
+    Code runs[kCodeBlock][kPanel / kPerItem<Code>];
+};
 
 namespace {
 
-constexpr int kPanel = 64, kParts = kPanel / kLanes;
 constexpr int kGroupRows = 6;  // their sums fill the registers
 constexpr int64_t kTileRows = 32 * kGroupRows;  // states that stay in the second-level cache
 constexpr int64_t kFewGroups = 3;  // up to here, each group widens for itself
@@ -92,6 +101,38 @@ void multiply(const Weight* panel, const float* states, int64_t rows, int64_t in
     }
 }
 
+// A block at a time is expanded, and stays in the first-level cache while every row reads it.
+template <typename Code>
+void multiply(const CodeBlock<Code>* block, const float* states, int64_t rows, int64_t inputs, Vec* totals, const float*,
+              int64_t) {
+    static_assert(kPanel == kCodeBlock);
+    const int64_t groups = (rows + kGroupRows - 1) / kGroupRows;
+    alignas(kLine) Vec expanded[kCodeBlock * kParts];
+    std::fill_n(totals, rows * kParts, Vec{});
+    for (int64_t start = 0; start < inputs; start += kCodeBlock, ++block) {
+        Vec scales[kParts];
+        std::memcpy(scales, block->scales, sizeof scales);
+        for (int input = 0; input < kCodeBlock; ++input) {
+            __builtin_prefetch(reinterpret_cast<const char*>(block->runs[input]) + kAheadBytes, 0, 2);
+#pragma GCC unroll 8
+            for (int part = 0; part < kParts; ++part) expanded[input * kParts + part] = levels(block->runs[input], part) * scales[part];
+        }
+        for (int64_t group = 0; group < groups; ++group) {
+            const int64_t row = rows * group / groups, last = rows * (group + 1) / groups - row - 1;
+            kByRows<float, 0>[last](reinterpret_cast<const float*>(expanded), nullptr, states + row * inputs + start, inputs,
+                                    std::min<int64_t>(kCodeBlock, inputs - start), totals + row * kParts);
+        }
+    }
+}
+
+template <typename Weight>
+const Weight* panel_of(const Weight* packed, int64_t panel, int64_t inputs) { return packed + panel * kPanel * inputs; }
+
+template <typename Code>
+const CodeBlock<Code>* panel_of(const CodeBlock<Code>* packed, int64_t panel, int64_t inputs) {
+    return packed + panel * ((inputs + kCodeBlock - 1) / kCodeBlock);
+}
+
 template <typename Weight>
 void linear(const float* states, const Weight* packed, float* output, int64_t rows, int64_t inputs, int64_t outputs,
             int64_t threads) {
@@ -102,7 +143,7 @@ void linear(const float* states, const Weight* packed, float* output, int64_t ro
             const int64_t top = rows * tile / tiles, count = rows * (tile + 1) / tiles - top, first = panel * kPanel;
             alignas(kLine) Vec totals[kTileRows * kParts];
             float* const corner = output + top * outputs + first;
-            multiply(packed + first * inputs, states + top * inputs, count, inputs, totals, corner, outputs);
+            multiply(panel_of(packed, panel, inputs), states + top * inputs, count, inputs, totals, corner, outputs);
             for (int64_t row = 0; row < count; ++row) {
                 std::copy_n(reinterpret_cast<const float*>(totals + row * kParts),
                             std::min<int64_t>(kPanel, outputs - first), corner + row * outputs);

@@ -1,39 +1,66 @@
-description: Cache rate against prefill and decode time, from plain LRU to full ProMoE
+description: Cache rate against prefill and decode time, from plain LRU to full ProMoE, beside its rivals
 method: expert_cache
 dataset: sharegpt
 ignore_eos: true
-# The ablation adds one step at a time: plain LRU, prefetch, chunks, early preemption, reordering.
-zip:
-  expert_cache.num_predict_expert_per_layer: [0, null, null, null, null]
-  expert_cache.chunk_prefetch: [false, false, true, true, true]
-  expert_cache.early_preempt: [false, false, false, true, true]
-  expert_cache.reorder_experts: [false, false, false, false, true]
 sizes:
   # One recorded run, replayed over a link on which plain LRU stalls for about half of its decode time.
   small:
     model: granite-moe-1b
-    limit: 4
-    max_new_tokens: 24
+    limit: 8
+    max_new_tokens: 32
     threads: 1
     cache_rate: [0.25, 0.375, 0.5, 0.625, 0.75]
     expert_cache.mode: replay
     expert_cache.link_gbps: 20
-  # The paper's models, live. The two largest keep their experts in 4 bits, and do not fit one GPU as a baseline.
+    union:
+      # The ablation adds one step at a time: plain LRU, prefetch, chunks, early preemption, reordering.
+      - zip: &ablation
+          expert_cache.num_predict_expert_per_layer: [0, null, null, null, null]
+          expert_cache.chunk_prefetch: [false, false, true, true, true]
+          expert_cache.early_preempt: [false, false, false, true, true]
+          expert_cache.reorder_experts: [false, false, false, false, true]
+      - &static
+        expert_cache.cache_policy: static-2
+        expert_cache.num_predict_expert_per_layer: 0
+        expert_cache.early_preempt: true
+        expert_cache.reorder_experts: false
+      - &belady {expert_cache.cache_policy: min, expert_cache.num_predict_expert_per_layer: 0}
+      - {expert_cache.cache_policy: nn}
+  # The paper's models, live. The two largest are in GPTQ's 4 bits, and do not fit one GPU as a baseline.
   full:
     device: cuda
     dtype: float16
     limit: 20
     max_new_tokens: 128
+    # The cache cannot replay CUDA graphs, so the baseline does without them too.
+    cuda_graphs: false
     cache_rate: [0.125, 0.25, 0.375, 0.5, 0.625, 0.75]
     union:
-      - {model: [deepseek-v2-lite, qwen1.5-moe]}
-      - {model: [qwen2-57b-a14b, mixtral-8x7b], expert_cache.expert_bits: 4, baseline: false}
-      - {model: [deepseek-v2-lite, qwen1.5-moe], expert_cache.mode: accelerate}
+      - {model: [qwen2-57b-a14b-gptq, mixtral-8x7b-gptq], baseline: false, zip: *ablation}
       - model: [deepseek-v2-lite, qwen1.5-moe]
-        expert_cache.cache_policy: static-2
-        expert_cache.num_predict_expert_per_layer: 0
-        expert_cache.early_preempt: true
-        expert_cache.reorder_experts: false
+        union:
+          - zip: *ablation
+          - *static
+          - *belady
+          - {expert_cache.mode: accelerate}
+          - {expert_cache.train_prompts: 200, expert_cache.cache_policy: [lru, nn]}
+          # Fiddler: popular experts stay, and the others run on the CPU or are copied.
+          - expert_cache.placement: popular
+            expert_cache.cache_policy: static-1
+            expert_cache.per_layer_cache: false
+            expert_cache.num_predict_expert_per_layer: 0
+            expert_cache.on_miss: [load, compute, auto]
+          - batch_size: [2, 4, 8]
+            cache_rate: 0.5
+            expert_cache.num_predict_expert_per_layer: [0, null]
+  # llama.cpp keeps the experts of its first layers on the CPU. Give the model's file as backend.gguf.
+  llamacpp:
+    model: qwen1.5-moe
+    method: none
+    backend: llamacpp
+    limit: 20
+    max_new_tokens: 128
+    backend.args: [--n-cpu-moe 21, --n-cpu-moe 18, --n-cpu-moe 15, --n-cpu-moe 12, --n-cpu-moe 9, --n-cpu-moe 6]
 # A published ratio counts as reproduced at nine tenths of its value, and a published range at its lower end.
 claims:
   - says: Prefill is 2.21 times as fast as with an LRU cache
@@ -64,7 +91,7 @@ claims:
     source: *paper
     published: 1.42
     points: *promoe
-    against: &static {expert_cache.cache_policy: static-2, expert_cache.reorder_experts: false}
+    against: &placed {expert_cache.cache_policy: static-2, expert_cache.reorder_experts: false}
     conditions: *setting
     measure: ttft_speedup
     at_least: 1.28
@@ -72,7 +99,7 @@ claims:
     source: *paper
     published: 1.47
     points: *promoe
-    against: *static
+    against: *placed
     conditions: *setting
     measure: tpot_speedup
     at_least: 1.32

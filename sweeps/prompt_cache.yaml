@@ -5,7 +5,7 @@ sizes:
     model: smollm2-135m
     kl: false
     union:
-      - {dataset: needle, dataset.length: [256, 1024, 2048], limit: 2, prompt_cache.store: [host, disk]}
+      - {dataset: needle, dataset.length: [256, 1024, 2048], limit: 4, prompt_cache.store: [host, disk]}
       - {dataset: pml, dataset.scorer: contains, prompt_cache.encoding: [joint, isolated]}
   full:
     device: cuda
@@ -17,8 +17,13 @@ sizes:
         prompt_cache.store: [device, host, disk]
       - model: llama2-7b
         dataset: longbench
-        dataset.task: [narrativeqa, 2wikimqa, musique, gov_report, qmsum, multi_news, triviaqa, passage_retrieval_en]
-        prompt_cache.store: [device, host]
+        dataset.task: [narrativeqa, qasper, multifieldqa_en, multifieldqa_zh, hotpotqa, 2wikimqa, musique, dureader,
+                       gov_report, qmsum, multi_news, vcsum, trec, triviaqa, samsum, lsht, passage_count,
+                       passage_retrieval_en, passage_retrieval_zh, lcc, repobench-p]
+        union:
+          - prompt_cache.store: [device, host]
+          # The paper's weights were in 8 bits.
+          - {weights: int8, method: [none, prompt_cache]}
       - model: [llama2-7b, llama2-13b, falcon-7b]
         dataset: pml
         dataset.scorer: contains

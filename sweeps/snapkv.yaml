@@ -1,41 +1,56 @@
 description: SnapKV's budget against LongBench score, needle accuracy, bytes and decode time, beside two controls
 method: snapkv
-snapkv.policy: [vote, recent, random]
 snapkv.pooling: maxpool
 kl: false
 sizes:
+  # LongBench's prompts are too long for a small run, and its scores say nothing once they are truncated.
   small:
     model: smollm2-135m
-    limit: 4
-    snapkv.max_capacity_prompt: [64, 256]
-    snapkv.window_size: 16
-    snapkv.kernel_size: 7
-    # LongBench's prompts are too long for a small run, and its scores say nothing once they are truncated.
     dataset: needle
-    dataset.length: 640
+    dataset.length: 512
+    limit: 16
+    snapkv.policy: [vote, recent, random]
+    snapkv.max_capacity_prompt: [128, 256]
+    snapkv.window_size: 32
+    snapkv.kernel_size: 13
   full:
     device: cuda
     union:
-      - model: mistral-7b
+      - model: [lwm-text-chat-1m, longchat-7b, mistral-7b, mixtral-8x7b]
         dataset: longbench
         dataset.task: [narrativeqa, qasper, multifieldqa_en, hotpotqa, 2wikimqa, musique, gov_report, qmsum, multi_news,
                        trec, triviaqa, samsum, passage_count, passage_retrieval_en, lcc, repobench-p]
-        snapkv.max_capacity_prompt: [1024, 2048, 4096]
-        snapkv.kernel_size: 7
-        # The paper selects for each query head.
-        snapkv.selection: query_head
+        union:
+          - snapkv.max_capacity_prompt: [1024, 2048, 4096]
+            snapkv.kernel_size: 7
+            # The paper selects for each query head.
+            snapkv.selection: query_head
+          - {method: h2o, kv_budget: 4096}
+          - {model: mistral-7b, snapkv.policy: [recent, random], snapkv.max_capacity_prompt: [1024, 2048, 4096]}
+      # For a heat map: harness plot DIR --where dataset=needle --x dataset.length --heat dataset.depth --y score
       - model: lwm-text-chat-1m
         dataset: needle
-        dataset.length: [4096, 8192, 16384, 32768]
+        dataset.length: [4096, 8192, 16384, 24576, 32768]
+        dataset.depth: [0, 0.2, 0.4, 0.6, 0.8, 1]
+        limit: 5
         snapkv.max_capacity_prompt: 1024
         snapkv.window_size: 16
+      # The pooling ablation. A kernel of 1 is no pooling.
+      - model: mistral-7b
+        dataset: lines
+        dataset.length: [5000, 10000, 15000, 20000, 25000, 30000]
+        limit: 20
+        snapkv.max_capacity_prompt: 1024
+        snapkv.window_size: 16
+        zip:
+          snapkv.kernel_size: [1, 5, 5]
+          snapkv.pooling: [maxpool, maxpool, avgpool]
       - model: lwm-text-chat-1m
         dataset: needle
         dataset.length: [4096, 8192, 16384]
         batch_size: [1, 2]
         max_new_tokens: 512
         ignore_eos: true
-        snapkv.policy: vote
         snapkv.max_capacity_prompt: 2048
 # A published ratio counts as reproduced at nine tenths of its value, and a published range at its lower end.
 claims:

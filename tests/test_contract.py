@@ -70,7 +70,7 @@ def baseline_tokens(run):
 
 
 def test_the_crowds_hold_every_method_and_every_seam():
-    assert {name for crowd in CROWDS for name in crowd} == set(SHIPPED)
+    assert {name for crowd in CROWDS for name in crowd} == {name for name, cls in SHIPPED.items() if cls.seams}
     assert all(len(crowd) == len(set(crowd)) == len(Seam) for crowd in CROWDS)
 
 

@@ -11,6 +11,7 @@ from harness.core.errors import require, require_choice
 from harness.report import automatic
 from harness.report.chart import specify
 from harness.report.drawing import draw
+from harness.report.heat_map import draw_heat_map
 from harness.report.sheet import FORMATS, Appearance, inches, render
 from harness.report.view import View
 from harness.results.against import compare_with_rivals, comparison_column
@@ -45,6 +46,7 @@ def _parser() -> ResultsParser:
     parser.add_argument("--format", type=listed, metavar="A,B", help=f"of {', '.join(FORMATS)}; png by default")
     parser.add_argument("--x", metavar="COLUMN", help="the numeric setting that was swept, by default")
     parser.add_argument("--y", type=listed, default=[], metavar="A,B", help="a panel for each")
+    parser.add_argument("--heat", metavar="COLUMN", help="a heat map of --y, with --x across and COLUMN down")
     parser.add_argument("--hue", type=listed, default=[], metavar="A,B", help="a series for each value")
     parser.add_argument(
         "--facet",
@@ -75,12 +77,21 @@ def _view(arguments: argparse.Namespace) -> View:
         table = compare_with_rivals(table, runs_behind(arguments), arguments.y)
         arguments.y = list(map(comparison_column, arguments.y))
     print_remarks(table)
-    view = View(table, [arguments.x, *arguments.y, *arguments.hue, *arguments.facet])
+    view = View(table, [arguments.x, arguments.heat, *arguments.y, *arguments.hue, *arguments.facet])
     require(view.subjects, "no point has finished, so there is nothing to draw")
     return view
 
 
 def _drawings(view: View, arguments: argparse.Namespace) -> Iterable[tuple[str, automatic.Drawing]]:
+    if arguments.heat:
+        require(
+            arguments.x and arguments.y and arguments.x != arguments.heat, "--heat needs --y, and another column as --x"
+        )
+        require(not (arguments.hue or arguments.facet or arguments.log), "--heat takes no --hue, --facet or --log")
+        return [
+            (automatic.file_name([y, "heat"]), partial(draw_heat_map, view, arguments.x, arguments.heat, y))
+            for y in arguments.y
+        ]
     if not (arguments.x or arguments.y or arguments.hue or arguments.facet or arguments.log):
         if note := automatic.left_out(view):
             print(note, file=sys.stderr)

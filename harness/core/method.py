@@ -33,6 +33,7 @@ class Method:
     name: ClassVar[str]
     seams: ClassVar[frozenset[Seam]] = frozenset()
     aliases: ClassVar[tuple[str, ...]] = ()  # knobs that are also top-level keys and bare CSV columns
+    selected_by: ClassVar[str | None] = None  # giving this knob a value adds the method to a point
     commands: ClassVar[Mapping[str, str]] = {}  # subcommand -> "module:function", called with its arguments
     self_check: ClassVar[Mapping[str, Any]] = {}  # neutral knobs, which must give the baseline's tokens
     downloads_by_default: ClassVar[bool] = False  # if so, `harness doctor` runs it only at its neutral knobs

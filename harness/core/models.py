@@ -75,6 +75,12 @@ class ModelFacts:
         return self._first("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts") or 0
 
     @property
+    def quantisation(self) -> str | None:
+        """How the checkpoint is quantised, if it is: transformers' `quant_method`."""
+        settings = self.config.get("quantization_config")
+        return str(settings.get("quant_method", "an unnamed method")) if settings else None
+
+    @property
     def context_limit(self) -> int | None:
         return context_limit(self.text_config)
 

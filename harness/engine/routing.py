@@ -1,7 +1,8 @@
 """Computes a layer's routed experts from whatever weights they are handed."""
 
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache, cached_property
 from itertools import accumulate
 from typing import Protocol, runtime_checkable
 
@@ -60,6 +61,21 @@ class Routing:
                 self._run_in_steps(expert, {name: stack[slot].to(self.hidden.dtype) for name, stack in stacks.items()})
         self._done = None if slots is None or self._done is None else self._done | slots.keys()
 
+    @contextmanager
+    def on_host(self) -> Iterator["Routing"]:
+        """The same decision, for weights in host memory. The experts that it runs, on the CPU, count as run here."""
+        if self._device.kind == "cpu":
+            yield self
+            return
+        hidden, choices = self.hidden.to("cpu", torch.float32), self.choices.cpu()
+        host = Routing(_host_device(), self._layer, hidden, choices, self.shares, self._runner)
+        yield host
+        done = set(self.experts) if host._done is None else host._done
+        pairs = torch.isin(choices.flatten(), torch.tensor(list(done), dtype=choices.dtype)).nonzero()[:, 0]
+        results = host._outputs.flatten(0, 1)[pairs].to(self._outputs)
+        self._outputs.flatten(0, 1).index_copy_(0, pairs.to(results.device), results)
+        self._done = None if self._done is None else self._done | done
+
     def mixed(self) -> torch.Tensor:
         """Each token's experts' outputs, weighted by their shares."""
         if self._done is not None and (skipped := [expert for expert in self.experts if expert not in self._done]):
@@ -111,6 +127,11 @@ class Routing:
         for expert, slot in (slots or {}).items():
             if expert not in self.experts or not 0 <= slot < count:
                 raise broken_rule(self._runner, f"only routing.experts can run, from slots below {count}, not {expert}")
+
+
+@cache
+def _host_device() -> Device:
+    return Device("cpu")
 
 
 @runtime_checkable

@@ -62,7 +62,9 @@ class Composer:
         if base.interpolates or "${" in str(given):
             config = self._resolved(config)
         self._note_borrowed_preset(config["model"], base)
-        unselected = registry.methods().keys() - set(keys.method_names(config["method"]))
+        by_knob = {name: method.selected_by for name, method in registry.methods().items() if method.selected_by}
+        _add_methods_selected_by_knobs(config, given, by_knob)
+        unselected = registry.methods().keys() - {*keys.method_names(config["method"]), *by_knob}
         return Composed(config, base, [key for key in applied if key.split(".")[0] not in unselected])
 
     def _base(self, chosen: Assignment) -> Base:
@@ -102,6 +104,15 @@ class Composer:
             kept = [key for key, value in base.preset_config.items() if key != "id" and model.get(key) == value]
             if kept:
                 self._note(f"{model['id']} takes {', '.join(kept)} from the preset {base.preset}")
+
+
+def _add_methods_selected_by_knobs(config: Config, given: Assignment, by_knob: dict[str, str]) -> None:
+    for name, knob in by_knob.items():
+        if f"{name}.{knob}" in given and "method" not in given and config["method"] == _SHIPPED_METHOD:
+            config["method"] = keys.BASELINE
+        if config[name][knob] is not None:
+            names = {*keys.method_names(config["method"]), name}
+            config["method"] = keys.method_text(keys.method_names("+".join(names)))
 
 
 def _assign(config: Config, path: list[str], value: Any) -> None:

@@ -26,10 +26,9 @@ from harness.core.workload import Workload
 LOADING_BACKENDS = ("harness", "transformers")  # the others are servers, with weights of their own
 _MERGE_IT = "merge it with peft's merge_and_unload(), and give the saved folder as model.id"
 _SET_BY_HARNESS = ("messages", "tools", "add_generation_prompt", "tokenize", "chat_template", "conversation")
-# transformers needs another package to load these. MXFP4 and FP8 weights are expanded to the run's dtype.
+# transformers needs another package to load these. GPTQ, MXFP4 and FP8 weights are expanded to the run's dtype.
 _QUANTISATION_PACKAGES = {
     "bitsandbytes": "bitsandbytes",
-    "gptq": "gptqmodel",
     "awq": "gptqmodel",
     "compressed-tensors": "compressed_tensors",
 }
@@ -111,7 +110,8 @@ def require_loadable(parts: ModelParts, backend: BackendConfig) -> None:
     if settings.random_weights:
         return
     parts.base.with_safetensors()
-    quantisation = (config.get("quantization_config") or {}).get("quant_method")
+    if (quantisation := parts.facts.quantisation) == "gptq":
+        _require_plain_gptq(parts)
     if package := _QUANTISATION_PACKAGES.get(str(quantisation)):
         remedy = f"install {package}, or give its original as model.id"
         require(find_spec(package), f"{settings.id} is quantised with {quantisation}: {remedy}")
@@ -128,8 +128,16 @@ def require_readable_checkpoint(parts: ModelParts, methods: tuple[Method, ...]) 
     reads = f"{owner.name} reads the checkpoint itself"
     require(not parts.adapter, f"{reads}, so it cannot apply an adapter: {_MERGE_IT}")
     remedy = "give a plain copy of its text model as model.id, or set model.random_weights=true"
-    require(not parts.config.get("quantization_config"), f"{reads}, and this one is quantised: {remedy}")
     require(not is_wrapper(parts.config), f"{reads}, and this one is multimodal: {remedy}")
+
+
+def _require_plain_gptq(parts: ModelParts) -> None:
+    settings, name = parts.config["quantization_config"], parts.settings.id
+    bits, layout = settings.get("bits"), settings.get("checkpoint_format", "gptq")
+    require(bits in (4, 8), f"{name} is GPTQ in {bits} bits: only 4 and 8 can be read")
+    is_plain = layout in ("gptq", "gptq_v2") and not (settings.get("is_marlin_format") or settings.get("dynamic"))
+    require(is_plain, f"{name} is GPTQ in a layout that is repacked or differs by layer: give the plain GPTQ copy")
+    require(not (parts.adapter or is_wrapper(parts.config)), f"{name} is GPTQ, so it must be a plain text model")
 
 
 def _require_causal(config: dict[str, Any], settings: ModelConfig) -> None:

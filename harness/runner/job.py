@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from harness.backends.base import Backend
 from harness.core.backend_config import BackendConfig
 from harness.core.dataset import Sample, Scalar
+from harness.core.digest import digest
 from harness.core.errors import require
 from harness.core.method import Seam
 from harness.core.point import Point
@@ -128,6 +129,16 @@ class Job:
                     yield self._records(measured, repeat)
                 skipped = 0
 
+    def with_workload(self, **changes: Any) -> "Job":
+        """A job on the same loaded model, with other values for these keys of the workload."""
+        point_id, baseline_id = (
+            digest([each, changes])[: len(each)] for each in (self.point.id, self.point.baseline_id)
+        )
+        point = replace(
+            self.point, id=point_id, baseline_id=baseline_id, workload=replace(self.point.workload, **changes)
+        )
+        return Job(point, self._models, self.artifacts)
+
     def run_with(self, runtimes: "Sequence[Runtime]") -> list[SampleRecord]:
         """The workload once, with these runtimes in place of the point's methods. They are reset after warm-up."""
         from harness.backends.engine import EngineBackend
@@ -185,9 +196,10 @@ class Job:
             with engine.attached(tuple(runtimes)):
                 runtimes.append(checked_runtime(method, method.start(self)))
             stack.callback(runtimes[-1].close)
-        # A method that loads the weights its own way leaves no plain model to compare with.
-        is_lossy = any(not (method.lossless or method.loader()) for method in point.methods)
-        return EngineBackend(engine, point.workload, runtimes, compares=point.workload.kl and is_lossy)
+        # Lossy weights leave no plain model to compare with, and a comparison without them would flatter the point.
+        lossy = [method for method in point.methods if not method.lossless]
+        compares = point.workload.kl and bool(lossy) and not any(method.loader() for method in lossy)
+        return EngineBackend(engine, point.workload, runtimes, compares)
 
     def _other_backend(self, config: BackendConfig, stack: ExitStack) -> Backend:
         opened = open_backend(config, self.point.workload, self.source, self.requests, self._models.spread)

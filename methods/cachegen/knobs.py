@@ -15,7 +15,7 @@ from harness.core.workload import Workload
 from harness.eviction import Eviction
 from methods.cachegen.levels import ENTROPY_CODED, LEVELS, MOST_CHUNK_TOKENS, TEXT, Bins
 from methods.cachegen.runtime.schedule import RULES
-from methods.cachegen.runtime.traces import Trace, read_traces
+from methods.cachegen.runtime.traces import Trace, random_traces, read_traces
 from methods.cachegen.training.calibration import read_calibration
 
 _RELEASED_SLO_S = 2.0
@@ -40,8 +40,10 @@ class Knobs(Method):
     chunk_size: int = 1500  # The context is encoded and sent in chunks of this many tokens, at most 30,000.
 
     bandwidth_gbps: float = 3.0  # The link carries this many gigabits a second.
-    trace: str | None = None  # This file gives a bandwidth for each chunk, in place of `bandwidth_gbps`.
-    total_traces: int = 5  # Only this many of that file's traces are used, counted from its start.
+    # This file gives a bandwidth for each chunk, in place of `bandwidth_gbps`. With `random`, each is drawn uniformly
+    # from 0.1 to 10, as in the paper.
+    trace: str | None = None
+    total_traces: int = 5  # Only this many traces are used, counted from the first. At most 1,000 are drawn.
     # With `modelled`, waits for the link are added to the clock. With `emulated`, the receiver really waits.
     link: str = "modelled"
     # The first token is due after this many seconds. An adaptive rule takes 2 if none is given.
@@ -95,6 +97,8 @@ class Knobs(Method):
         return "emulated" if self.link == "emulated" else "modelled"
 
     def traces(self) -> list[Trace]:
+        if self.trace == "random" and not Path(self.trace).is_file():
+            return random_traces(self.total_traces)
         return read_traces(self.trace)[: self.total_traces] if self.trace else [(self.bandwidth_gbps,)]
 
     def check_knobs(self) -> None:

@@ -11,8 +11,9 @@ from harness.core.models import ModelFacts
 from harness.core.workload import Workload
 from methods.expert_cache.geometry import Geometry
 from methods.expert_cache.knobs import PREDICTOR_KNOBS, STRIDE_KNOBS, Knobs
+from methods.expert_cache.misses import ON_MISS
 from methods.expert_cache.policies import POLICIES
-from methods.expert_cache.stride import INPUT_MODES
+from methods.expert_cache.stride import BLOCK_INPUT, INPUT_MODES
 
 _LEAST = {
     "num_predict_expert_per_layer": 0,
@@ -21,6 +22,7 @@ _LEAST = {
     "layer_predict_interval": 1,
     "layer_predict_max_window": 1,
     "limit_layer_0_window": 1,
+    "train_prompts": 2,
 }
 
 
@@ -28,8 +30,11 @@ def check_knobs(knobs: Knobs, workload: Workload, others: tuple[Method, ...]) ->
     check_ranges(knobs)
     require(not workload.compile, "expert_cache cannot run with compile=true: a compiled model would not see its slots")
     if knobs.mode == "accelerate":
-        _require_default(knobs, ("expert_bits", "trace_event", "module_trace_event"), "mode=accelerate")
+        unused = ("expert_bits", "on_miss", "placement", "profile_path", "trace_event", "module_trace_event")
+        _require_default(knobs, unused, "mode=accelerate")
         return
+    if knobs.cache_policy == "min":
+        _require_default(knobs, ["on_miss"], "cache_policy=min, whose rule assumes that every miss is loaded")
     if knobs.mode == "replay" or knobs.cache_policy == "min":
         what = "expert_cache.mode=replay" if knobs.mode == "replay" else "expert_cache.cache_policy=min"
         require(not others, f"{what} cannot be combined with another method: its trace is of the plain model")
@@ -39,7 +44,15 @@ def check_knobs(knobs: Knobs, workload: Workload, others: tuple[Method, ...]) ->
         _require_default(knobs, ["module_trace_event"], "mode=replay")
     if knobs.trace_file is not None:
         _check_trace(knobs)
-    if knobs.prefetches:
+    if knobs.places_popular and knobs.profile_file is not None:
+        from methods.expert_cache.replay.trace_files import read_trace
+
+        read_trace(knobs.profile_file)
+    if knobs.prefetches and knobs.train_prompts:
+        require(knobs.predictor_file is None, "give expert_cache.train_prompts or predictor_model_path, not both")
+        require(workload.limit, "expert_cache.train_prompts needs a limit: it trains on the samples after it")
+        check_training(knobs)
+    elif knobs.prefetches:
         _check_predictor(knobs)
     if knobs.expert_bits is not None:
         require(find_spec("bitsandbytes"), "expert_cache.expert_bits needs bitsandbytes: pip install bitsandbytes")
@@ -57,6 +70,8 @@ def check_ranges(knobs: Knobs) -> None:
     choices: dict[str, Iterable[str]] = {
         "mode": ("live", "replay", "accelerate"),
         "cache_policy": POLICIES,
+        "on_miss": ON_MISS,
+        "placement": ("empty", "popular"),
         "predict_input_mode": INPUT_MODES,
         "predictor_type": ("sep", "legacy"),
     }
@@ -64,14 +79,25 @@ def check_ranges(knobs: Knobs) -> None:
         require_choice(f"expert_cache.{name}", value, choices[name])
 
 
+def check_training(knobs: Knobs) -> None:
+    if knobs.predict_input_mode not in (None, BLOCK_INPUT):
+        needs = f"needs predict_input_mode={BLOCK_INPUT}"
+        require(knobs.predictor_type != "sep", f"predictor_type=sep {needs}")
+        require(not knobs.layer_predict_use_last_output, f"layer_predict_use_last_output {needs}")
+
+
 def check_model(knobs: Knobs, model: ModelFacts) -> None:
     require(
         model.experts, "expert_cache needs a mixture-of-experts model, and this one is dense: choose another method"
     )
-    require(
-        not model.config.get("quantization_config"),
-        "expert_cache cannot read a quantised checkpoint: use the original, with expert_cache.expert_bits",
-    )
+    if model.quantisation:
+        cause = f"this is a quantised checkpoint, with {model.quantisation}"
+        remedy = "use the original, with expert_cache.expert_bits"
+        require(
+            model.quantisation in ("gptq", "mxfp4"), f"{cause}, and expert_cache reads only gptq and mxfp4: {remedy}"
+        )
+        require(knobs.mode != "accelerate", f"{cause}, which expert_cache.mode=accelerate cannot offload")
+        require(knobs.expert_bits is None, f"{cause}, so leave expert_cache.expert_bits out")
     if knobs.mode == "accelerate":
         return
     Geometry(model.layers or 1, model.experts).capacities(knobs.cache_rate, knobs.per_layer_cache)
@@ -103,6 +129,11 @@ def _check_trace(knobs: Knobs) -> None:
     trace.geometry.capacities(knobs.cache_rate, knobs.per_layer_cache)
     if knobs.mode == "replay":
         _require_default(knobs, ("expert_bits", *PREDICTOR_KNOBS), "a given trace, which fixes it")
+    is_untimed = trace.copy_s_per_byte is None
+    require(
+        knobs.on_miss == "load" or trace.miss_costs or (is_untimed and knobs.on_miss == "compute"),
+        f"expert_cache.on_miss={knobs.on_miss} needs measured costs, which {knobs.trace_file} lacks: record a trace",
+    )
     if knobs.reads_routing_log:
         reason = "a routing log, which holds no predictions, sizes or times"
         require(not knobs.num_predict_expert_per_layer, f"nothing can be prefetched with {reason}")

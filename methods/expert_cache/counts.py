@@ -16,6 +16,7 @@ class Counts:
     uses: int = 0
     hits: int = 0  # a slot was assigned when the expert was requested
     waits: int = 0  # computation reached the expert before all of it had arrived
+    computed: int = 0  # in the slow tier
     guesses: int = 0
     guess_hits: int = 0  # a slot was assigned when the expert was guessed
     predicted_uses: int = 0  # in layers that had guesses
@@ -37,7 +38,8 @@ def row_ratios(stages: Mapping[str, Counts], rows: int) -> dict[str, tuple[float
         for stage, counts in stages.items()
         for name, top, bottom in (
             ("hit_rate", counts.hits, counts.uses),
-            ("ready_rate", counts.uses - counts.waits, counts.uses),
+            ("ready_rate", counts.uses - counts.waits - counts.computed, counts.uses),
+            ("computed_rate", counts.computed, counts.uses),
             ("guess_hit_rate", counts.guess_hits, counts.guesses),
             ("prediction_accuracy", counts.foreseen, counts.predicted_uses),
             ("good_prediction_rate", counts.foreseen_in_time, counts.predicted_uses),

@@ -7,10 +7,10 @@ from typing import Any, ClassVar, Self
 from harness.core.digest import file_digest
 from harness.core.method import Method, Seam, Timing
 from harness.core.workload import Workload
-from methods.expert_cache.stride import Stride
+from methods.expert_cache.stride import BLOCK_INPUT, Stride
 
 STRIDE_KNOBS = tuple(field.name for field in fields(Stride))
-PREDICTOR_KNOBS = ("predictor_model_path", *STRIDE_KNOBS)
+PREDICTOR_KNOBS = ("predictor_model_path", "train_prompts", *STRIDE_KNOBS)
 _PREFETCH_KNOBS = (
     "chunk_prefetch",
     "demand_first",
@@ -19,6 +19,10 @@ _PREFETCH_KNOBS = (
     "limit_layer_0_num_predict",
     *PREDICTOR_KNOBS,
 )
+
+
+def is_routing_log(path: Path) -> bool:
+    return path.suffix.lower() != ".safetensors"
 
 
 @dataclass
@@ -50,6 +54,16 @@ class Knobs(Method):
     # Replay and the `min` policy read this trace. By default the sweep records its own.
     cache_trace_path: str | None = None
 
+    # Once the slots are full, an absent expert is copied (`load`) or runs on the CPU where it lies (`compute`). With
+    # `auto` it takes whichever is quicker for its number of tokens, by costs that are measured at the start.
+    on_miss: str = "load"
+    # The cache starts `empty`, or filled with the most `popular` experts. With `cache_policy=static-1` they stay. The
+    # default is `popular` if there is a profile, and otherwise `empty`.
+    placement: str | None = None
+    # Popularity is counted in this trace or routing log. By default it is counted in a recording of the run's own
+    # prompts, which is the best case.
+    profile_path: str | None = None
+
     # This many experts are prefetched for each layer in each pass, up to the layer's slots. The default is the number
     # that one token uses, and 0 turns prefetching off. A batch's scores are summed, so raise it with the batch size.
     num_predict_expert_per_layer: int | None = None
@@ -77,6 +91,8 @@ class Knobs(Method):
     # This file, from `harness train-predictor`, predicts the experts in place of the model's own routers. The
     # predictor's other knobs are then read from the file, and a different value is refused.
     predictor_model_path: str | None = None
+    # A predictor is trained before the run, on this many of the data set's samples that follow the run's own.
+    train_prompts: int | None = None
     # A trained predictor reads this input. Training takes `moe_layer_logits` by default.
     predict_input_mode: str | None = None
     # A trained predictor has a network for each pair of source and target layer (`sep`, the default for the default
@@ -107,9 +123,17 @@ class Knobs(Method):
         return None if self.predictor_model_path is None else Path(self.predictor_model_path).expanduser()
 
     @property
+    def profile_file(self) -> Path | None:
+        return None if self.profile_path is None else Path(self.profile_path).expanduser()
+
+    @property
+    def places_popular(self) -> bool:
+        return self.placement == "popular" or (self.placement is None and self.profile_path is not None)
+
+    @property
     def reads_routing_log(self) -> bool:
         """Whether the trace is another tool's, which holds no predictions, sizes or times."""
-        return self.trace_file is not None and self.trace_file.suffix.lower() != ".safetensors"
+        return self.trace_file is not None and is_routing_log(self.trace_file)
 
     @property
     def prefetches(self) -> bool:
@@ -131,10 +155,18 @@ class Knobs(Method):
         if not self.prefetches:
             return Stride()
         if self.predictor_file is None:
-            return Stride(**self.given(STRIDE_KNOBS))
+            return self.stride_to_train() if self.train_prompts else Stride(**self.given(STRIDE_KNOBS))
         from methods.expert_cache.stored import read_header
 
         return Stride(**read_header(self.predictor_file, "predictor")["stride"])
+
+    def stride_to_train(self) -> Stride:
+        mode = self.predict_input_mode or BLOCK_INPUT
+        unset: dict[str, Any] = {
+            "predict_input_mode": mode,
+            "predictor_type": "sep" if mode == BLOCK_INPUT else "legacy",
+        }
+        return Stride(**unset | self.given(STRIDE_KNOBS))
 
     def with_switches(self) -> Self:
         """With the two switches whose default depends on prefetch set."""
@@ -148,13 +180,19 @@ class Knobs(Method):
         return replace(self, cache_only=workload.device == "cpu" and not workload.threads and not self.link_gbps)
 
     def notes(self, workload: Workload) -> list[str]:
+        on_cpu = workload.device == "cpu" and self.trace_file is None
         has_copier = self.mode == "live" and self.for_workload(workload).overlaps
-        if not (has_copier and workload.device == "cpu" and not workload.threads):
-            return []
-        return [
+        notes = {
             "the expert cache's background copier will fight the compute threads for a core, which makes prefetching "
-            "look slower than it is: set threads to one less than your cores, which applies to the baseline too"
-        ]
+            "look slower than it is: set threads to one less than your cores, which applies to the baseline too": (
+                has_copier and workload.device == "cpu" and not workload.threads
+            ),
+            "with device=cpu the slow tier computes as fast as a slot, which flatters expert_cache.on_miss: only a "
+            "GPU, or a trace from one, shows what it costs": on_cpu and self.on_miss != "load",
+            "popularity is counted in the run's own prompts, which flatters it: give expert_cache.profile_path a trace "
+            "of others": self.places_popular and self.profile_path is None,
+        }
+        return [note for note, applies in notes.items() if applies]
 
     def knobs(self) -> dict[str, Any]:
         if self.mode == "accelerate":
@@ -163,6 +201,7 @@ class Knobs(Method):
         if not self.prefetches:
             values |= dict.fromkeys(_PREFETCH_KNOBS) | {"num_predict_expert_per_layer": 0}
             values["cache_only"] = self.cache_only if self.early_preempt else True
+        values |= {"placement": "popular"} if self.places_popular else {"placement": "empty", "profile_path": None}
         if self.stand_in_labels():
             values |= dict.fromkeys(PREDICTOR_KNOBS)
         return {name: value for name, value in values.items() if value is not None}
@@ -170,6 +209,7 @@ class Knobs(Method):
     def identity(self) -> dict[str, Any]:
         values = self.knobs()
         files = {"predictor_model_path": self.predictor_file, "cache_trace_path": self.trace_file}
+        files["profile_path"] = self.profile_file
         return values | {name: file_digest(path) for name, path in files.items() if path and name in values}
 
     def setup_label(self) -> str:
@@ -180,7 +220,10 @@ class Knobs(Method):
         parts = {
             self.cache_policy: True,
             "pooled": not self.per_layer_cache,
+            "popular": self.places_popular,
+            self.on_miss: self.on_miss != "load",
             "prefetch": self.prefetches,
+            "learned": self.prefetches and bool(self.train_prompts),
             "chunk": self.prefetches and self.chunk_prefetch,
             "preempt": knobs.early_preempt,
             "reorder": knobs.reorder_experts,

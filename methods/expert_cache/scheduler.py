@@ -13,6 +13,7 @@ from typing import NamedTuple
 from methods.expert_cache.counts import Counts, fresh_counts
 from methods.expert_cache.geometry import Geometry
 from methods.expert_cache.knobs import Knobs
+from methods.expert_cache.misses import MissRule
 from methods.expert_cache.policies import POLICIES, Future, Policy
 
 
@@ -56,8 +57,15 @@ class _Guess:
 
 class Scheduler:
     def __init__(
-        self, knobs: Knobs, geometry: Geometry, clock: Callable[[], float], future: Future | None = None
+        self,
+        knobs: Knobs,
+        geometry: Geometry,
+        clock: Callable[[], float],
+        future: Future | None = None,
+        computes: MissRule | None = None,
+        placed: Sequence[int] = (),
     ) -> None:
+        """`placed` has keys, the most popular first. The cache starts with as many of them as fit."""
         self.knobs = knobs = knobs.with_switches()
         self.pieces = len(geometry.piece_bytes)
         self.loads: dict[int, Load] = {}
@@ -82,6 +90,8 @@ class Scheduler:
         self._demands: deque[Load] = deque()
         self._guesses: dict[int, _Guess] = {}  # by layer
         self._awaited: set[int] = set()  # guessed for a layer that has yet to be routed
+        self._computes = computes
+        self._place(placed)
 
     def begin_pass(self, stage: str) -> None:
         self._stage, self.counts = stage, self.stages[stage]
@@ -94,14 +104,24 @@ class Scheduler:
         self.begin_pass(self._stage)
         return stages
 
-    def route(self, layer: int, experts: Sequence[int]) -> list[int]:
-        """The router has chosen these distinct, ascending experts. Returns their keys in the order to compute."""
+    def route(self, layer: int, experts: Sequence[int], tokens: Sequence[int] = ()) -> list[int]:
+        """The router has chosen these distinct, ascending experts. Returns their keys in the order to compute.
+
+        It leaves out those that are to run in the slow tier, which it decides from the `tokens` that chose each.
+        """
         first_key = layer * self._experts
         keys = [first_key + expert for expert in experts]
         self._layer = -1 if layer == self._last_layer else layer
         self.counts.uses += len(keys)
         if layer in self._guesses:
             self._settle(self._guesses.pop(layer), keys)
+        if self._computes is not None:
+            absent = [(count, key) for key, count in zip(keys, tokens, strict=True) if key not in self.loads]
+            # Those that the most tokens chose take any empty slots, which would otherwise stay empty for ever.
+            homeless = sorted(absent, key=lambda each: -each[0])[len(self._pools[layer].free) :]
+            computed = {key for count, key in homeless if self._computes(count)}
+            self.counts.computed += len(computed)
+            keys = [key for key in keys if key not in computed]
         if self.knobs.reorder_experts:
             keys.sort(key=self._distance_from_ready)
         if self.knobs.early_preempt:
@@ -156,6 +176,14 @@ class Scheduler:
         if demand is None:
             return None
         return self._start(self._demands.popleft(), self.pieces, demand.requested_s, speculative=False)
+
+    def _place(self, keys: Sequence[int]) -> None:
+        for key in keys:
+            if (pool := self._pools[key // self._experts]).free:
+                load = self._admit(key, pool, None)
+                load.started = load.arrived = self.pieces
+        for key in reversed(self.loads):  # so that LRU evicts the least popular first
+            self._pools[key // self._experts].policy.promoted(key)
 
     def _settle(self, guess: _Guess, keys: list[int]) -> None:
         self._awaited -= guess.keys

@@ -13,13 +13,13 @@ from safetensors.numpy import load_file, save_file
 
 from harness.core.errors import UserError, require
 
-FORMAT = 1
+FORMATS = {"trace": 2, "examples": 1, "predictor": 1}  # by kind
 Arrays = dict[str, np.ndarray]
 
 
 def write_stored(path: Path, kind: str, header: Mapping[str, Any], arrays: Arrays) -> None:
     """The file appears whole or not at all."""
-    metadata = {"harness": orjson.dumps({"kind": kind, "format": FORMAT, **header}).decode()}
+    metadata = {"harness": orjson.dumps({"kind": kind, "format": FORMATS[kind], **header}).decode()}
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, partial, metadata)
@@ -34,7 +34,7 @@ def read_header(path: Path, kind: str) -> dict[str, Any]:
     with explained(path, kind), safe_open(path, framework="numpy") as file:
         header: dict[str, Any] = orjson.loads((file.metadata() or {}).get("harness", "{}"))
         require(header.get("kind") == kind, f"{path} is not a {kind} file of harness")
-        require(header["format"] <= FORMAT, f"{path} has format {header['format']}: upgrade harness to read it")
+        require(header["format"] <= FORMATS[kind], f"{path} has format {header['format']}: upgrade harness to read it")
     return header
 
 

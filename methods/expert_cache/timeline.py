@@ -8,6 +8,7 @@ from methods.expert_cache.scheduler import Transfer
 
 FORMAT = 1
 _TRACKS = _PASSES, _COMPUTE, _LINK = "passes", "compute", "link"
+SLOW_TIER_SPAN = "experts in the slow tier"
 
 
 class Timeline:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from harness.core.native import compiler
 from harness.core.paths import shipped
-from harness.engine import Feed, Routing
+from harness.engine import Device, Feed, Routing
 from harness.engine.cpu.linear import PackedLinear, plain_linear
 from harness.engine.cpu.linear_kernel import PanelWeights, unpacked_product
 from tests.support.running import load_engine, needs_x86, random_prompt, stock_model
@@ -133,3 +133,24 @@ def test_the_kernels_compile_for_the_width_that_this_processor_does_not_use(sour
     flags += ["-DELEMENT=BFloat16", "-DKEY_SIZE=64", "-DVALUE_SIZE=64"]
     done = subprocess.run([*compiler(), *flags, shipped("kernels") / source], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@needs_x86
+@pytest.mark.parametrize(
+    ("family", "is_fused"),
+    [("mixtral", True), ("granitemoe", True), ("olmoe", True), ("qwen2_moe", False), ("gpt_oss", False)],
+)
+def test_a_router_is_fused_only_if_its_block_does_no_more(family, is_fused, engine_for):
+    """The comparisons with transformers then cover the kernel. These last two have a shared expert, and a bias."""
+    engine = engine_for(family)
+    block = engine.model.get_submodule(engine.expert_layers[0].name.rpartition(".")[0])
+    assert ("forward" in vars(block)) == is_fused
+
+
+@settings(max_examples=20)
+@given(size=st.integers(1 << 18, 1 << 19), source_start=st.integers(0, 70), target_start=st.integers(0, 70))
+def test_a_streaming_copy_writes_its_bytes_and_no_others(size, source_start, target_start):
+    source = torch.randint(1, 256, (source_start + size,), dtype=torch.uint8)[source_start:]
+    buffer = torch.zeros(target_start + size + 70, dtype=torch.uint8)
+    Device("cpu").copy_lane().copy(buffer[target_start : target_start + size], source).wait()
+    assert buffer.equal(F.pad(source, (target_start, 70)))

@@ -1,7 +1,7 @@
 """Tiny random-weight models of each family, saved as a user's model folder would be."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, BertConfig, BertForTokenClassification, BertTokenizer
 
 from harness.engine.model.synthetic import BYTE_VOCABULARY, byte_tokenizer
 
@@ -57,4 +57,16 @@ def save_tiny_model(folder, family, seed=0, **overrides):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **_COMMON | FAMILIES[family] | overrides))
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def save_tiny_encoder(folder):
+    """A token classifier of random weights, as LLMLingua takes."""
+    words = ["the", "keeper", "count", "##s", "ship", "red", "book", "list", "each", "and", "day", ".", ","]
+    vocabulary = {token: id for id, token in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words])}
+    BertTokenizer(vocabulary).save_pretrained(folder)
+    sizes = dict(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16)
+    torch.manual_seed(0)
+    config = BertConfig(vocab_size=len(vocabulary), initializer_range=0.5, **sizes)
+    BertForTokenClassification(config).save_pretrained(folder)
     return folder

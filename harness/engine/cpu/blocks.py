@@ -40,7 +40,11 @@ class _Mlp(FusedMlp):
 class _Layer(FusedLayer):
     def __init__(self, layer: Any) -> None:
         qkv, output, block = layer.self_attn.q_proj.packed, layer.self_attn.o_proj.packed, feed_forward(layer)
-        mlp = block.forward if isinstance(block.forward, _Mlp) and block.forward.down.dtype == output.dtype else None
+        mlp = (
+            block.forward
+            if isinstance(block.forward, _Mlp) and block.forward.down.type_name == output.type_name
+            else None
+        )
         super().__init__(layer, block.modules() if mlp else ())
         norms = self._norms
         self._block = None if mlp else block  # computed by its own forward
@@ -77,7 +81,7 @@ def _are_panels(module: Any, first_name: str, last_name: str) -> bool:
     return (
         isinstance(weights[0], PanelWeights)
         and isinstance(weights[1], PanelWeights)
-        and weights[0].dtype == weights[1].dtype
+        and weights[0].type_name == weights[1].type_name
     )
 
 

@@ -15,11 +15,12 @@ from harness.engine.attention import Attention
 from harness.engine.cpu import experts, huge_pages
 from harness.engine.cpu.attention import NativeAttention
 from harness.engine.cpu.blocks import fuse_blocks
+from harness.engine.cpu.copies import StreamingLane
 from harness.engine.cpu.linear import plain_linear, prepack_linears
 from harness.engine.cpu.memory import private_bytes
 from harness.engine.cpu.norms import NativeNorm
 from harness.engine.cpu.routers import fuse_router
-from harness.engine.device import Device, Peak
+from harness.engine.device import CopyLane, Device, Peak
 from harness.engine.kv.block import KVShape
 from harness.engine.model.experts import ExpertLayer, expert_layers
 from harness.engine.model.norms import fuse_norms
@@ -37,6 +38,9 @@ class CpuDevice(Device, kind="cpu"):
             # Otherwise each layer's activations go back to the system, and are faulted in again by the next.
             _GLIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
             _GLIBC.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+    def copy_lane(self) -> CopyLane:
+        return StreamingLane()
 
     def weight_tensor(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return huge_pages.empty(shape, dtype)

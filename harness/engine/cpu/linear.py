@@ -2,7 +2,7 @@
 
 import os
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import count
 from typing import Any
@@ -11,7 +11,8 @@ from weakref import WeakValueDictionary
 import torch
 import torch.nn.functional as F
 
-from harness.engine.cpu.linear_kernel import PanelWeights, unpacked_product
+from harness.engine.cpu.linear_kernel import CodedPanels, PanelWeights, has_panel_kernels, unpacked_product
+from harness.engine.model.codes import Codes, QuantisedLinear
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 _TYPICAL_ROWS = 4
@@ -73,16 +74,22 @@ class _OnednnWeights:
         return _onednn_linear(states, self._packed, None)
 
 
+def _packed(linears: Sequence[Any]) -> PanelWeights | _OnednnWeights:
+    if isinstance(linears[0], QuantisedLinear):
+        return CodedPanels(Codes.side_by_side([linear.codes for linear in linears]))
+    weight = (torch.cat([linear.weight for linear in linears]) if len(linears) > 1 else linears[0].weight).detach()
+    return PanelWeights.suiting(weight) or _OnednnWeights(weight)
+
+
 class PackedLinear(torch.nn.Module):
     """Stands in for one Linear, or for several side by side. No gradient flows through it."""
 
-    def __init__(self, *linears: torch.nn.Linear) -> None:
+    def __init__(self, *linears: Any) -> None:
         super().__init__()
         _settle_kernel_cache()
         self.widths = [linear.out_features for linear in linears]
         self.in_features, self.out_features = linears[0].in_features, sum(self.widths)
-        weight = torch.cat([linear.weight for linear in linears]) if len(linears) > 1 else linears[0].weight
-        self.packed = PanelWeights.suiting(weight.detach()) or _OnednnWeights(weight.detach())
+        self.packed = _packed(linears)
         self.bias = None if linears[0].bias is None else torch.cat([linear.bias.detach() for linear in linears])
         self._number = next(_numbers)
         _packed_linears[self._number] = self
@@ -152,7 +159,8 @@ class SiblingLinear(torch.nn.Module):
 
 def prepack_linears(model: torch.nn.Module) -> None:
     """Replaces the float32 linear layers that are on the CPU, parent by parent, so that few are held twice."""
-    parents = [(path, module) for path, module in model.named_modules() if not isinstance(module, torch.nn.Linear)]
+    leaves = torch.nn.Linear, QuantisedLinear
+    parents = [(path, module) for path, module in model.named_modules() if not isinstance(module, leaves)]
     for path, parent in parents:
         if _ROUTER_NAMES & set(path.split(".")):
             continue
@@ -177,6 +185,8 @@ def _in_tiles(forward: Callable, states: torch.Tensor, *others: Any, **options: 
 
 
 def _can_prepack(name: str, module: torch.nn.Module) -> bool:
+    if isinstance(module, QuantisedLinear):
+        return module.codes.dtype == torch.float32 and has_panel_kernels()
     return (
         isinstance(module, torch.nn.Linear)
         # A subclass may compute something else; Falcon's does not.

@@ -1,7 +1,7 @@
 """Binds the float32 linear kernels for x86: one for weights that it packs, and one for weights as they are."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from harness.engine.cpu import huge_pages, x86
+from harness.engine.model.codes import Codes, in_bytes
 
 _PANEL = 64
 _MOST_UNPACKED_ROWS = 64  # past this, oneDNN is as fast
@@ -16,6 +17,10 @@ _MOST_UNPACKED_ROWS = 64  # past this, oneDNN is as fast
 
 def _function(source: str, name: str, tensors: int = 3, sizes: int = 4) -> Callable | None:
     return x86.kernel(source, name, (ctypes.c_void_p,) * tensors + (ctypes.c_int64,) * sizes)
+
+
+def has_panel_kernels() -> bool:
+    return _function("dense.cpp", "linear_float32") is not None
 
 
 def unpacked_product(states: torch.Tensor, weight: torch.Tensor) -> torch.Tensor | None:
@@ -34,17 +39,20 @@ class PanelWeights:
     """Float32 weights in the kernel's layout, in 16 bits if that loses nothing, as where the checkpoint had 16."""
 
     def __init__(self, weight: torch.Tensor) -> None:
-        self.dtype, self.itemsize, (self.outputs, self.inputs) = weight.dtype, weight.itemsize, weight.shape
-        self.type_name = type_name = str(weight.dtype).removeprefix("torch.")
-        self._linear: Any = _function("dense.cpp", f"linear_{type_name}")
-        self._swiglu: Any = _function("dense.cpp", f"swiglu_{type_name}", tensors=4, sizes=5)
-        padded = F.pad(weight, (0, 0, 0, -self.outputs % _PANEL))
-        self._panels = huge_pages.copy_of(padded.view(-1, _PANEL, self.inputs).transpose(1, 2))
-        self.address = self._panels.data_ptr()
+        padded = F.pad(weight, (0, 0, 0, -len(weight) % _PANEL))
+        panels = padded.view(-1, _PANEL, weight.shape[1]).transpose(1, 2)
+        self._hold(panels, weight.shape, str(weight.dtype).removeprefix("torch."))
 
     @classmethod
     def suiting(cls, weight: torch.Tensor) -> "PanelWeights | None":
-        return cls(narrowest(weight)) if _function("dense.cpp", "linear_float32") else None
+        return cls(narrowest(weight)) if has_panel_kernels() else None
+
+    def _hold(self, panels: torch.Tensor, shape: Sequence[int], type_name: str) -> None:
+        (self.outputs, self.inputs), self.type_name, self.itemsize = shape, type_name, panels.itemsize
+        self._linear: Any = _function("dense.cpp", f"linear_{type_name}")
+        self._swiglu: Any = _function("dense.cpp", f"swiglu_{type_name}", tensors=4, sizes=5)
+        self._panels = huge_pages.copy_of(panels)
+        self.address = self._panels.data_ptr()
 
     def unpacked(self) -> torch.Tensor:
         return self._panels.transpose(1, 2).reshape(-1, self.inputs)[: self.outputs].float()
@@ -56,7 +64,7 @@ class PanelWeights:
         return output
 
     def swiglu(self, states: torch.Tensor, down: "PanelWeights") -> torch.Tensor:
-        """down(silu(gate) * up), where these are the gate's weights and then up's, in the same dtype as down's."""
+        """down(silu(gate) * up), where these are the gate's weights and then up's, of the same type as down's."""
         states, output, rows = self._operands(states, down.outputs)
         sizes = rows, self.inputs, down.inputs, down.outputs, torch.get_num_threads()
         self._swiglu(states.data_ptr(), self.address, down.address, output.data_ptr(), *sizes)
@@ -67,6 +75,21 @@ class PanelWeights:
         if inputs != self.inputs or states.dtype != torch.float32 or not states.is_cpu:
             raise RuntimeError(f"expected rows of {self.inputs} float32 values on the CPU")
         return states.contiguous(), states.new_empty(*leading, outputs), prod(leading)
+
+
+class CodedPanels(PanelWeights):
+    """For each panel and block of inputs: the outputs' scales, then a run of the outputs' codes for each input."""
+
+    def __init__(self, weights: Codes) -> None:
+        padding = -len(weights) % _PANEL
+        codes = F.pad(weights.by_block(), (0, 0, 0, 0, 0, padding)).unflatten(0, (-1, _PANEL)).permute(0, 2, 3, 1)
+        scales = F.pad(weights.scales, (0, 0, 0, padding)).unflatten(0, (-1, _PANEL)).mT
+        parts = scales.flatten(), in_bytes(codes, weights.format).flatten()
+        panels = torch.cat([part.view(torch.uint8).view(*scales.shape[:2], -1) for part in parts], dim=2)
+        self._hold(panels, weights.shape, weights.format)
+
+    def unpacked(self) -> torch.Tensor:
+        return self.product(torch.eye(self.inputs)).T
 
 
 def narrowest(weight: torch.Tensor) -> torch.Tensor:

@@ -73,7 +73,7 @@ def gate_halves(both, gated, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 def split_and_rotate(
     projected: torch.Tensor, cosines: torch.Tensor, sines: torch.Tensor, heads: Sequence[int]
 ) -> list[torch.Tensor]:
-    """Queries, keys and values as [1, heads, tokens, size], the first two rotated. `projected` has them side by side."""
+    """Queries, keys and values as [1, heads, tokens, size], the first two rotated. `projected` has all three."""
     _, tokens, size = cosines.shape
     parts = [projected.new_empty(1, tokens, count, size) for count in heads]
     launch(rotate_heads, (tokens,), projected, cosines, sines, *parts, HEADS=heads[0], KV_HEADS=heads[1], SIZE=size)

@@ -16,6 +16,7 @@ from harness.engine.cuda.self_check import cause_of, check_attention, check_move
 from harness.engine.device import CopyLane, Device, Fence, Peak
 from harness.engine.graphs import Graphs, Network
 from harness.engine.kv.block import KVShape
+from harness.engine.model.codes import Codes
 from harness.engine.model.experts import ExpertLayer
 from harness.engine.model.norms import FusedNorm, fuse_norms
 from harness.engine.passes import AttentionLayer
@@ -96,7 +97,9 @@ class CudaDevice(Device, kind="cuda"):
         fuse_norms(model, FusedNorm)
         try:
             from harness.engine.cuda.blocks import fuse_blocks
+            from harness.engine.cuda.coded_product import serve_quantised_linears
 
+            serve_quantised_linears(model)
             fuse_blocks(model, self.torch)
         except Exception as error:
             print(f"note: layers will run as transformers has them, more slowly: {cause_of(error)}", file=sys.stderr)
@@ -139,7 +142,7 @@ class CudaDevice(Device, kind="cuda"):
 
     def _groups_experts(self, layer: ExpertLayer, stacks: Mapping[str, torch.Tensor], slot: int, top_k: int) -> bool:
         """Whether the grouped product is seen to be right. Each kind of layer is tried once, which is in warm-up."""
-        layouts = ((stack.device, stack.dtype, stack.shape[1:], stack.stride()[1:]) for stack in stacks.values())
+        layouts = ((stack.device, stack.dtype, stack.shape[1:], _arrangement(stack)) for stack in stacks.values())
         if (kind := (layer.count, top_k, *layouts)) not in self._grouped:
             try:
                 from harness.engine.cuda import experts
@@ -173,6 +176,10 @@ class CudaDevice(Device, kind="cuda"):
     @cached_property
     def _recording_stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(self.torch)
+
+
+def _arrangement(stack: torch.Tensor | Codes) -> Hashable:
+    return stack.format if isinstance(stack, Codes) else stack.stride()[1:]
 
 
 def _require_kernels_for(gpu: torch.device, facts: Any) -> None:

@@ -7,16 +7,19 @@ cannot find an expert through a table of slots.
 
 from collections.abc import Callable, Mapping
 from functools import cache, partial
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
+from harness.engine.cuda.coded_product import expand_codes
 from harness.engine.cuda.launch import launch, padded
 from harness.engine.cuda.self_check import differs
+from harness.engine.model.codes import Codes, nf4_levels
 from harness.engine.model.experts import ExpertLayer
 
-Weights = Mapping[str, torch.Tensor]
+Weights = Mapping[str, Any]  # tensors or codes
 # Multiplies each pair of a token and an expert by that expert's weights of this name. The states have a line for each
 # token or for each pair. The result has one for each pair, and goes into the last argument if that is given.
 Product = Callable[[torch.Tensor, str, torch.Tensor | None], torch.Tensor]
@@ -29,6 +32,8 @@ _MOST_ERROR = 0.03
 def grouped_product(
     states,
     weights,
+    scales,
+    levels,
     biases,
     products,
     order,
@@ -47,7 +52,10 @@ def grouped_product(
     OUT_BLOCK: tl.constexpr,
     IN_BLOCK: tl.constexpr,
 ):
-    """`order` lists the pairs by expert, and `edges` says where each one's start. A tile holds one expert's pairs."""
+    """`order` lists the pairs by expert, and `edges` says where each one's start. A tile holds one expert's pairs.
+
+    With `scales` the weights are codes, and their strides are not read.
+    """
     experts = tl.arange(0, EXPERT_BLOCK)
     counts = tl.load(edges + experts + 1, experts < EXPERTS, 0) - tl.load(edges + experts, experts < EXPERTS, 0)
     tiles = tl.cdiv(counts, TILE) * (tl.load(slots + experts, experts < EXPERTS, -1) >= 0).to(tl.int32)
@@ -67,7 +75,12 @@ def grouped_product(
         for start in range(0, IN_SIZE, IN_BLOCK):
             is_in = ins < IN_SIZE - start
             left = tl.load(own_states + start, is_pair[:, None] & is_in[None, :], 0)
-            right = tl.load(own_weights + start * in_stride, is_in[:, None] & (outs < OUT_SIZE)[None, :], 0)
+            is_weight = is_in[:, None] & (outs < OUT_SIZE)[None, :]
+            if scales is None:
+                right = tl.load(own_weights + start * in_stride, is_weight, 0)
+            else:
+                lines = slot * OUT_SIZE + outs
+                right = expand_codes(weights, scales, levels, lines, start + ins, is_weight, IN_SIZE).to(left.dtype)
             total = tl.dot(left, right, total, input_precision="ieee")
         if biases is not None:
             total += tl.load(biases + slot * bias_stride + outs, outs < OUT_SIZE, 0).to(tl.float32)[None, :]
@@ -97,7 +110,10 @@ def run(
 
 def check(layer: ExpertLayer, stacks: Weights, slot: int, top_k: int) -> None:
     """Raises RuntimeError unless both sizes of tile agree with torch on this slot's weights. This compiles them."""
-    weights, generator = {name: stack[slot] for name, stack in stacks.items()}, torch.Generator().manual_seed(0)
+    weights, generator = (
+        {name: stack[slot].to(stack.dtype) for name, stack in stacks.items()},
+        torch.Generator().manual_seed(0),
+    )
     down = weights["down_proj"] if layer.module.is_transposed else weights["down_proj"].T
 
     def plain(states: torch.Tensor, name: str, _into: torch.Tensor | None) -> torch.Tensor:
@@ -134,8 +150,12 @@ def _grouped(
     name: str,
     into: torch.Tensor | None,
 ) -> torch.Tensor:
-    weights, biases = stacks[name].mT if layer.module.is_transposed else stacks[name], stacks.get(f"{name}_bias")
-    pairs, (_, out_size, in_size) = len(order), weights.shape
+    stack, biases, pairs = stacks[name], stacks.get(f"{name}_bias"), len(order)
+    out_size, in_size = stack.shape[:0:-1] if layer.module.is_transposed else stack.shape[1:]
+    if isinstance(stack, Codes):
+        weights, scales, levels = stack.codes, stack.scales, nf4_levels(stack.device)
+    else:
+        weights, scales, levels = stack.mT if layer.module.is_transposed else stack, None, None
     products = states.new_empty(pairs, out_size) if into is None else into
     # The blocks of three stages fit in the 99 KB of shared memory that the smaller Ampere and Ada GPUs have.
     tile, out_block, in_bytes, warps = (
@@ -145,7 +165,7 @@ def _grouped(
     launch(
         grouped_product,
         (most_tiles * -(-out_size // out_block),),
-        *(states, weights, biases, products, order, edges, slots),
+        *(states, weights, scales, levels, biases, products, order, edges, slots),
         *weights.stride(),
         0 if biases is None else biases.stride(0),
         EXPERTS=layer.count,

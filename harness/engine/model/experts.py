@@ -28,8 +28,8 @@ class ExpertLayer:
         """Of one expert's weights."""
         return {name: stack.shape[1:] for name, stack in self.stacks().items()}
 
-    def stacks(self) -> dict[str, torch.Tensor]:
-        """All the experts' weights as they are held, which is in 16 bits where a device finds that exact."""
+    def stacks(self) -> dict[str, Any]:
+        """All the experts' weights as they are held: in 16 bits where that is exact, or as codes under `weights=`."""
         return {name: getattr(self.module, name) for name in self.weight_names}
 
     def weights(self, expert: int) -> dict[str, torch.Tensor]:

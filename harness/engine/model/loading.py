@@ -22,6 +22,7 @@ from harness.core.pretrained.architectures import is_wrapper
 from harness.core.pretrained.files import ModelFiles
 from harness.engine.device import Device
 from harness.engine.model import lora
+from harness.engine.model.checkpoint import Checkpoint
 
 # Where multimodal checkpoints, old and new, keep the weights of their text model.
 _TEXT_MODEL_KEYS = {
@@ -92,6 +93,9 @@ class ModelSource:
         if self.settings.random_weights:
             require(len(device.gpus) < 2, "model.random_weights cannot span several GPUs")
             return self.fill_randomly(self.skeleton(), device)
+        if self.parts.facts.quantisation == "gptq":  # transformers would need a package whose kernels bypass the engine
+            require(len(device.gpus) < 2, "a GPTQ checkpoint cannot span several GPUs")
+            return Checkpoint(self.checkpoint_folder(), self.skeleton()).fill(device.torch)
         return self.from_pretrained(device_map="auto" if len(device.gpus) > 1 else {"": device.torch})
 
     def from_pretrained(self, **options: Any) -> PreTrainedModel:

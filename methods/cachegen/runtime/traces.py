@@ -1,5 +1,6 @@
-"""Reads bandwidth traces. Imports no torch."""
+"""Reads or draws bandwidth traces. Imports no torch."""
 
+import random
 import re
 from dataclasses import replace
 from itertools import pairwise
@@ -13,8 +14,15 @@ from harness.data.rows import read_rows
 
 Trace = tuple[float, ...]  # gigabits a second, for one chunk after another
 
+_RANDOM_CHUNKS, _MOST_RANDOM = 128, 1000
 _ONLY_NUMBERS = re.compile(r"[\s\d.,;eE+\[\]-]*\d[\s.,;\[\]]*")
 _WITH_ONE_COMMA = re.compile(r"(\d+),\d+")
+
+
+def random_traces(count: int) -> list[Trace]:
+    """As in the paper: each chunk's bandwidth is uniform from 0.1 to 10. Every point gets the same traces."""
+    draw = random.Random(0).uniform
+    return [tuple(round(draw(0.1, 10), 3) for _ in range(_RANDOM_CHUNKS)) for _ in range(min(count, _MOST_RANDOM))]
 
 
 def read_traces(path: str) -> list[Trace]:

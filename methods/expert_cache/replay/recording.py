@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 
 from harness.core.errors import UserError
 from harness.engine import Batch, Engine, ExpertSource, Pass, Routing
@@ -11,6 +12,7 @@ from methods.expert_cache.knobs import Knobs
 from methods.expert_cache.replay.trace import Trace
 from methods.expert_cache.replay.trace_builder import TraceBuilder
 from methods.expert_cache.runtime.cache import build_predictor, smallest_cache
+from methods.expert_cache.runtime.host import measure_costs, tokens_by_expert
 from methods.expert_cache.runtime.predictors import Predictor, Scores
 
 _UNTIMED_FIELDS = (
@@ -24,9 +26,10 @@ def record_trace(knobs: Knobs, job: Job) -> Trace:
         records = job.run_with([recorder])
     outputs = [{name: getattr(record, name) for name in _UNTIMED_FIELDS} for record in records]
     labels = {"model": job.point.model.id, "dataset": job.point.dataset.name}
-    return recorder.builder.build(
+    trace = recorder.builder.build(
         job.engine.model.slow_tier.geometry, labels, outputs, recorder.copy_s / recorder.copied
     )
+    return replace(trace, miss_costs=measure_costs(job.engine)[0])
 
 
 class _Recorder(ExpertSource):
@@ -74,7 +77,7 @@ class _Recorder(ExpertSource):
             ended = self._now()
             run_s |= dict.fromkeys(slots, (ended - began) / len(slots))
             began = ended
-        self.builder.layer(routing.experts, lead_s, list(run_s.values()))
+        self.builder.layer(routing.experts, lead_s, list(run_s.values()), tokens_by_expert(routing))
         self._mark = self._now()
 
     def after_pass(self, current: Pass) -> None:

@@ -1,20 +1,23 @@
 """Runs a trace through the scheduler, against a clock of recorded computation times and a modelled link."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from harness.core.records import SampleRecord
 from methods.expert_cache.counts import Counts, row_figures, row_ratios
 from methods.expert_cache.knobs import Knobs
+from methods.expert_cache.misses import miss_rule
 from methods.expert_cache.replay.trace import Guess, Trace, TracedPass
 from methods.expert_cache.scheduler import Load, Scheduler, Transfer
 from methods.expert_cache.stride import on_entry, on_routing
-from methods.expert_cache.timeline import Timeline
+from methods.expert_cache.timeline import SLOW_TIER_SPAN, Timeline
 
 
-def replay(knobs: Knobs, trace: Trace, timeline: Timeline | None = None) -> Iterator[SampleRecord]:
-    model = _Model(knobs, trace, timeline)
+def replay(
+    knobs: Knobs, trace: Trace, timeline: Timeline | None = None, placed: Sequence[int] = ()
+) -> Iterator[SampleRecord]:
+    model = _Model(knobs, trace, timeline, placed)
     for rows, passes in trace.batches():
         # When each token is out, from the start of the batch: with the cache, and with all experts resident.
         began, cached, resident = model.now, [0.0], [0.0]
@@ -56,13 +59,15 @@ def _timings(row: SampleRecord, token_s: list[float], rows: int) -> dict[str, An
 class _Model:
     """Makes the calls that the live runtime and its link make. The copier is taken to have a core of its own."""
 
-    def __init__(self, knobs: Knobs, trace: Trace, timeline: Timeline | None) -> None:
+    def __init__(self, knobs: Knobs, trace: Trace, timeline: Timeline | None, placed: Sequence[int]) -> None:
         self.now = 0.0
         future = trace.future if knobs.cache_policy == "min" else None
-        self._scheduler = Scheduler(knobs, trace.geometry, lambda: self.now, future)
+        self._seconds_per_byte = max(knobs.seconds_per_byte, trace.copy_s_per_byte or 0.0)
+        self._costs, copy_s = trace.miss_costs, sum(trace.geometry.piece_bytes) * self._seconds_per_byte
+        computes = miss_rule(knobs.on_miss, self._costs, copy_s)
+        self._scheduler = Scheduler(knobs, trace.geometry, lambda: self.now, future, computes, placed)
         self._experts, self._timeline = trace.geometry.experts, timeline
         self._overlaps, self._prefetches = knobs.overlaps, knobs.prefetches
-        self._seconds_per_byte = max(knobs.seconds_per_byte, trace.copy_s_per_byte or 0.0)
         self._copying: Transfer | None = None
         self._due = 0.0
 
@@ -76,10 +81,13 @@ class _Model:
             self._compute(traced.lead_s[layer])
             if self._prefetches and not overlaps:
                 self._copy_guesses_inline()
-            keys = scheduler.route(layer, experts)
+            keys = scheduler.route(layer, experts, traced.tokens[layer])
             self._wake()
             self._guess(guesses.get(on_routing(layer), ()))
             first_key, seconds = layer * self._experts, dict(zip(experts, run_s, strict=True))
+            if len(keys) < len(experts):
+                chosen = zip(experts, traced.tokens[layer], strict=True)
+                self._run_in_slow_tier([tokens for expert, tokens in chosen if first_key + expert not in keys])
             for key in keys:
                 load = acquire(key)
                 if load.arrived < pieces:
@@ -111,6 +119,12 @@ class _Model:
             self._compute(seconds)
             self._scheduler.guess(layer, scores)
             self._wake()
+
+    def _run_in_slow_tier(self, tokens: Sequence[int]) -> None:
+        began = self.now
+        self._compute(sum(map(self._costs.in_slow_tier, tokens)) if self._costs else 0.0)
+        if self._timeline:
+            self._timeline.module(SLOW_TIER_SPAN, began, self.now)
 
     def _compute(self, seconds: float) -> None:
         self.now += seconds

@@ -16,6 +16,7 @@ _STORED_TYPES = {
     "stages": "uint8",
     "counts": "int32",
     "experts": "uint16",
+    "tokens": "int32",
     "run_s": "float32",
     "lead_s": "float32",
     "guess_at": "int32",
@@ -34,7 +35,9 @@ class TraceBuilder:
     def begin_pass(self, stage: str) -> None:
         self._columns["stages"].append(STAGES.index(stage))
 
-    def layer(self, experts: Sequence[int], lead_s: float, run_s: Sequence[float]) -> None:
+    def layer(self, experts: Sequence[int], lead_s: float, run_s: Sequence[float], tokens: Sequence[int] = ()) -> None:
+        """Without `tokens`, one token chose each expert."""
+        self._columns["tokens"].extend(tokens or [1] * len(experts))
         self._columns["counts"].append(len(experts))
         self._columns["experts"].extend(experts)
         self._columns["lead_s"].append(lead_s)

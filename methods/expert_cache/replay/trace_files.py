@@ -10,19 +10,24 @@ from filelock import FileLock
 
 from harness.core.digest import digest, file_digest
 from harness.core.errors import require
-from methods.expert_cache.knobs import Knobs
+from methods.expert_cache.knobs import Knobs, is_routing_log
 from methods.expert_cache.replay.routing_log import read_routing_log
-from methods.expert_cache.replay.trace import Trace
+from methods.expert_cache.replay.trace import KIND, Trace
+from methods.expert_cache.stored import FORMATS
 
 if TYPE_CHECKING:
     from harness.runner.job import Job
 
 
 def given_trace(knobs: Knobs) -> Trace:
-    path = knobs.trace_file
-    assert path is not None
+    assert knobs.trace_file is not None
+    return read_trace(knobs.trace_file)
+
+
+def read_trace(path: Path) -> Trace:
+    """A file of ours, or another tool's routing log."""
     require(path.is_file(), f"trace file {path} does not exist")
-    return _read(read_routing_log if knobs.reads_routing_log else Trace.read, path, path.stat().st_ctime_ns)
+    return _read(read_routing_log if is_routing_log(path) else Trace.read, path, path.stat().st_ctime_ns)
 
 
 def trace_for(knobs: Knobs, job: "Job") -> Trace:
@@ -35,9 +40,9 @@ def trace_for(knobs: Knobs, job: "Job") -> Trace:
         record_trace(knobs, job).write(path)
 
     trained = file_digest(knobs.predictor_file) if knobs.prefetches and knobs.predictor_file else None
-    path = recorded_once(job, "trace", [knobs.expert_bits, asdict(knobs.stride()), trained], record)
+    path = recorded_once(job, "trace", [FORMATS[KIND], knobs.expert_bits, asdict(knobs.stride()), trained], record)
     job.figures["trace"] = path.name
-    return _read(Trace.read, path, path.stat().st_ctime_ns)
+    return read_trace(path)
 
 
 def artifact(job: "Job", name: str) -> Path:
@@ -56,6 +61,6 @@ def recorded_once(job: "Job", kind: str, settings: object, record: Callable[[Pat
     return path
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=2)  # a trace and a profile
 def _read(reader: Callable[[Path], Trace], path: Path, _changed_ns: int) -> Trace:
     return reader(path)

@@ -1,7 +1,7 @@
 """The live cache."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from time import perf_counter
 
@@ -11,25 +11,35 @@ from harness.core.errors import require
 from harness.engine import Batch, Engine, ExpertSource, Pass, Routing
 from methods.expert_cache.counts import Counts, row_figures, row_ratios
 from methods.expert_cache.knobs import Knobs
+from methods.expert_cache.misses import miss_rule
 from methods.expert_cache.replay.trace import Trace
 from methods.expert_cache.runtime.blocks import decoder_blocks
+from methods.expert_cache.runtime.host import measure_costs, run_in_slow_tier, tokens_by_expert
 from methods.expert_cache.runtime.learned import LearnedPredictor
 from methods.expert_cache.runtime.link import InlineLink, open_link
 from methods.expert_cache.runtime.predictors import Predictor, RouterPredictor, Scores, Sink
 from methods.expert_cache.runtime.slots import Slots
-from methods.expert_cache.scheduler import Scheduler
-from methods.expert_cache.timeline import Timeline
+from methods.expert_cache.scheduler import Scheduler, Transfer
+from methods.expert_cache.timeline import SLOW_TIER_SPAN, Timeline
 from methods.expert_cache.weights.encodings import one_slot
 from methods.expert_cache.weights.slow_tier import SlowTier, pieces_of
 
 
 class CacheRuntime(ExpertSource):
     def __init__(
-        self, engine: Engine, knobs: Knobs, timeline: Timeline | None = None, trace: Trace | None = None
+        self,
+        engine: Engine,
+        knobs: Knobs,
+        timeline: Timeline | None = None,
+        trace: Trace | None = None,
+        placed: Sequence[int] = (),
     ) -> None:
-        """`trace` is the future that the `min` policy reads."""
+        """`trace` is the future that the `min` policy reads, and `placed` is as for the scheduler."""
         self._knobs, self._device, self._timeline, self._trace = knobs, engine.device, timeline, trace
         self._tier: SlowTier = engine.model.slow_tier
+        costs, copy_s = measure_costs(engine) if knobs.on_miss == "auto" else (None, 0.0)
+        copy_s = max(copy_s, sum(self._tier.geometry.piece_bytes) * knobs.seconds_per_byte)
+        self._computes, self._placed = miss_rule(knobs.on_miss, costs, copy_s), placed
         capacities = self._tier.geometry.capacities(knobs.cache_rate, knobs.per_layer_cache)
         self.slots = Slots(self._tier, sum(capacities), engine.device)
         self._predictor = build_predictor(engine, knobs, self._guess)
@@ -70,9 +80,14 @@ class CacheRuntime(ExpertSource):
         With `together`, each comes with all the experts after it that need no wait, so that one call can run them.
         """
         link, first_key = self._link, layer * self._tier.geometry.experts
-        keys = deque(link.route(layer, routing.experts))
+        keys = deque(link.route(layer, routing.experts, tokens_by_expert(routing) if self._computes else ()))
         if self._stage == "decode":
             self._predictor.routed(layer, routing)
+        if len(keys) < len(routing.experts):  # first, so that they overlap the copies
+            began, computed = perf_counter(), [expert for expert in routing.experts if first_key + expert not in keys]
+            run_in_slow_tier(self._tier, layer, routing, computed)
+            if self._timeline:
+                self._timeline.module(SLOW_TIER_SPAN, began, perf_counter())
         while keys:
             loads = [link.acquire(keys.popleft())]
             link.wait_for(loads[0])
@@ -113,7 +128,9 @@ class CacheRuntime(ExpertSource):
         if self._timeline:
             self._timeline.restart(perf_counter())
         future = self._trace.future if self._trace else None
-        scheduler = Scheduler(self._knobs, self._tier.geometry, perf_counter, future)
+        scheduler = Scheduler(self._knobs, self._tier.geometry, perf_counter, future, self._computes, self._placed)
+        for load in scheduler.loads.values():
+            self.slots.fill(Transfer(load, 0, scheduler.pieces, 0, 0.0, speculative=False), overlap=False).wait()
         return open_link(scheduler, self.slots, self._timeline)
 
     def _guess(self, _moment: int, predict: Callable[[], Scores]) -> None:

@@ -40,10 +40,10 @@ class InlineLink:
     def guess(self, layer: int, scores: Sequence[float]) -> None:
         self._scheduler.guess(layer, scores)
 
-    def route(self, layer: int, experts: Sequence[int]) -> list[int]:
+    def route(self, layer: int, experts: Sequence[int], tokens: Sequence[int]) -> list[int]:
         while transfer := self._scheduler.next_transfer():
             self._carry_out(transfer)
-        return self._scheduler.route(layer, experts)
+        return self._scheduler.route(layer, experts, tokens)
 
     def acquire(self, key: int) -> Load:
         """Pins the expert's slot, which may not be filled yet."""
@@ -110,9 +110,9 @@ class BackgroundLink(InlineLink):
             self._scheduler.guess(layer, scores)
             self._wake()
 
-    def route(self, layer: int, experts: Sequence[int]) -> list[int]:
+    def route(self, layer: int, experts: Sequence[int], tokens: Sequence[int]) -> list[int]:
         with self._lock:
-            keys = self._scheduler.route(layer, experts)
+            keys = self._scheduler.route(layer, experts, tokens)
             self._wake()
         return keys
 

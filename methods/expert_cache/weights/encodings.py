@@ -1,15 +1,17 @@
-"""How an expert is stored in the slow tier and in a slot: as it is, or in 8 or 4 bits through bitsandbytes."""
+"""How an expert is stored in the slow tier and in a slot: as it is, in a checkpoint's codes, or in bitsandbytes'."""
 
 import importlib
 import logging
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from harness.core.errors import require
 from harness.engine import Device, Routing
+from harness.engine.model.stored_matrices import StoredMatrix
 
 _BLOCK = 64  # weights that share a scale
 Tensors = dict[str, torch.Tensor]
@@ -41,7 +43,7 @@ class Encoding:
         """What `encode` gives, on the meta device."""
         return {name: torch.empty(shape, dtype=self._dtype, device="meta") for name, shape in self._shapes.items()}
 
-    def encode(self, weights: Tensors, device: Device) -> Tensors:
+    def encode(self, weights: Mapping[str, Any], device: Device) -> Tensors:
         return {name: weight.to(self._dtype) for name, weight in weights.items()}
 
     def decode(self, slot: Tensors) -> Tensors:
@@ -52,8 +54,60 @@ class Encoding:
         routing.run_all(stacks, slots)
 
 
-class Quantised(Encoding):
-    """Matrices in int8 with a scale for each row, or in NF4 with one for each block. Each use expands the codes."""
+class _Coded(Encoding):
+    """Each use expands the codes."""
+
+    def run(self, routing: Routing, stacks: Tensors, slots: Mapping[int, int]) -> None:
+        """One at a time, so that only one is ever expanded."""
+        for expert, slot in slots.items():
+            routing.run(expert, self.decode(one_slot(stacks, slot)))
+
+
+class AsStored(_Coded):
+    """A quantised checkpoint's matrices. Each is one run of bytes, with its tensors end to end."""
+
+    def __init__(
+        self, weights: Mapping[str, torch.Tensor], dtype: torch.dtype, matrices: Mapping[str, Sequence[StoredMatrix]]
+    ) -> None:
+        """`matrices` are one expert's: for each quantised weight, those that make it when laid end to end."""
+        super().__init__({name: weight for name, weight in weights.items() if name not in matrices}, dtype)
+        self._matrices = matrices
+
+    def layout(self) -> Tensors:
+        return super().layout() | {name: run.to("meta") for name, run in self._runs(self._matrices).items()}
+
+    def encode(self, weights: Mapping[str, Any], device: Device) -> Tensors:
+        for name, usual in self._matrices.items():
+            alike = list(map(_form, weights[name])) == list(map(_form, usual))
+            require(alike, f"the expert cache needs every expert's {name} to be quantised alike")
+        return super().encode({name: weights[name] for name in self._shapes}, device) | self._runs(weights)
+
+    def decode(self, slot: Tensors) -> Tensors:
+        weights = {name: slot[name] for name in self._shapes}
+        for name, matrices in self._matrices.items():
+            parts = [self._expand(slot[f"{name}.{index}"], like) for index, like in enumerate(matrices)]
+            weights[name] = torch.cat(parts) if len(parts) > 1 else parts[0]
+        return weights
+
+    def _runs(self, weights: Mapping[str, Sequence[StoredMatrix]]) -> Tensors:
+        return {
+            f"{name}.{index}": torch.cat([tensor.flatten().view(torch.uint8) for tensor in matrix.tensors.values()])
+            for name in self._matrices
+            for index, matrix in enumerate(weights[name])
+        }
+
+    def _expand(self, run: torch.Tensor, like: StoredMatrix) -> torch.Tensor:
+        parts = zip(like.tensors.items(), run.split([tensor.nbytes for tensor in like.tensors.values()]), strict=True)
+        tensors = {name: part.view(usual.dtype).view(usual.shape) for (name, usual), part in parts}
+        return replace(like, tensors=tensors).expanded(self._dtype)
+
+
+def _form(matrix: object) -> object:
+    return [(name, tensor.dtype, tensor.shape) for name, tensor in getattr(matrix, "tensors", {}).items()]
+
+
+class Quantised(_Coded):
+    """Matrices in int8 with a scale for each row, or in NF4 with one for each block."""
 
     def __init__(self, weights: Mapping[str, torch.Tensor], dtype: torch.dtype, bits: int) -> None:
         super().__init__(weights, dtype)
@@ -70,7 +124,7 @@ class Quantised(Encoding):
             layout[f"{name}_scales"] = torch.empty(scales, dtype=torch.float32, device="meta")
         return layout
 
-    def encode(self, weights: Tensors, device: Device) -> Tensors:
+    def encode(self, weights: Mapping[str, Any], device: Device) -> Tensors:
         encoded = dict(weights)
         for name in self._matrices:
             weight = weights[name].to(device.torch).contiguous()
@@ -84,11 +138,6 @@ class Quantised(Encoding):
 
     def decode(self, slot: Tensors) -> Tensors:
         return {name: self._expand(slot, name) if name in self._matrices else slot[name] for name in self._shapes}
-
-    def run(self, routing: Routing, stacks: Tensors, slots: Mapping[int, int]) -> None:
-        """One at a time, so that only one is ever expanded."""
-        for expert, slot in slots.items():
-            routing.run(expert, self.decode(one_slot(stacks, slot)))
 
     def _expand(self, slot: Tensors, name: str) -> torch.Tensor:
         codes, scales = slot[name], slot[f"{name}_scales"]

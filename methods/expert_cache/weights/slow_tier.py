@@ -1,10 +1,11 @@
 """Loads a model with its routed experts left in the slow tier: pinned memory for a GPU, mapped files for a CPU."""
 
 import mmap
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from tempfile import TemporaryFile
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -12,10 +13,10 @@ from transformers import PreTrainedModel
 from harness.core.errors import require
 from harness.core.paths import user_cache
 from harness.engine import Device, ExpertLayer, ModelSource
+from harness.engine.model.checkpoint import Checkpoint
 from methods.expert_cache.geometry import Geometry
 from methods.expert_cache.runtime.blocks import moe_layers
-from methods.expert_cache.weights.checkpoint import Checkpoint
-from methods.expert_cache.weights.encodings import Encoding, Quantised, Tensors
+from methods.expert_cache.weights.encodings import AsStored, Encoding, Quantised, Tensors
 
 _FUSED = "gate_up_proj"  # two weight tensors in one
 _ALIGNMENT = 256
@@ -35,13 +36,34 @@ class SlowTier:
             name: device.weight_tensor((count, *like.shape), like.dtype).zero_() for name, like in self.layout.items()
         }
 
+    def expert(self, key: int) -> Tensors:
+        """What a slot would hold, where it lies in the slow tier."""
+        pieces = iter(self.pieces[key])
+        return {
+            name: _joined(*islice(pieces, _piece_count(name))).view(like.shape) for name, like in self.layout.items()
+        }
+
 
 def pieces_of(tensors: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
     return [piece for name, tensor in tensors.items() for piece in _split(name, tensor)]
 
 
 def _split(name: str, tensor: torch.Tensor) -> Sequence[torch.Tensor]:
-    return tensor.reshape(-1).chunk(2 if name == _FUSED else 1)
+    return tensor.reshape(-1).chunk(_piece_count(name))
+
+
+def _piece_count(name: str) -> int:
+    return 2 if name == _FUSED else 1
+
+
+def _joined(first: torch.Tensor, second: torch.Tensor | None = None) -> torch.Tensor:
+    """A copy only if the two lie apart."""
+    if second is None:
+        return first
+    in_one_buffer = first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+    if in_one_buffer and second.data_ptr() == first.data_ptr() + first.nbytes:
+        return first.as_strided((first.numel() + second.numel(),), (1,))
+    return torch.cat([first, second])
 
 
 def load_offloaded(source: ModelSource, device: Device, bits: int | None) -> PreTrainedModel:
@@ -57,20 +79,34 @@ def load_offloaded(source: ModelSource, device: Device, bits: int | None) -> Pre
     if checkpoint is None:
         source.fill_randomly(model, device, skip=routed.__contains__)
     else:
-        _fill_dense(model, checkpoint, routed, source.dtype, device)
+        checkpoint.fill(device.torch, skipped=routed)
 
-    stored = {checkpoint.dtype(name) if checkpoint else getattr(source.config, "dtype", None) for name in routed}
-    held = device.expert_dtype(layers[0], (stored.pop() if len(stored) == 1 else None) or source.dtype)
-    like = layers[0].weights(0)
-    encoding = Encoding(like, held) if bits is None else Quantised(like, source.dtype, bits)
-    layout = encoding.layout()
-
-    def stacked(name: str) -> torch.Tensor:
+    def stacked(name: str) -> Any:
+        """A line for each expert: its weight, or the quantised matrices that make it."""
         if checkpoint is None:
             return source.random_weight(name, model.get_parameter(name).shape)
-        return checkpoint.read(name)[name].to(source.dtype)
+        if not checkpoint.is_quantised(name):
+            return checkpoint.read(name)[name].to(source.dtype)
+        experts = checkpoint.mapped_experts(name)
+        require(experts, f"the expert cache cannot keep {name} in its codes, since transformers rearranges it")
+        return experts
 
-    pieces = _mapped(checkpoint, layers, layout) if checkpoint and bits is None and not device.gpus else None
+    like, paths = layers[0].weights(0), {name: f"{layers[0].name}.{name}" for name in layers[0].weight_names}
+    coded = {name: stacked(path)[0] for name, path in paths.items() if checkpoint and checkpoint.is_quantised(path)}
+    pieces = None
+    if coded:
+        encoding: Encoding = AsStored(like, source.dtype, coded)
+    elif bits is not None:
+        encoding = Quantised(like, source.dtype, bits)
+    else:
+        require(
+            not (checkpoint and any(map(checkpoint.is_quantised, routed))), "only some layers' experts are quantised"
+        )
+        stored = {checkpoint.dtype(name) if checkpoint else getattr(source.config, "dtype", None) for name in routed}
+        held = device.expert_dtype(layers[0], (stored.pop() if len(stored) == 1 else None) or source.dtype)
+        encoding = Encoding(like, held)
+        pieces = _mapped(checkpoint, layers, encoding.layout()) if checkpoint and not device.gpus else None
+    layout = encoding.layout()
     if pieces is None:
         arena = _Arena(device, len(layers) * layers[0].count * sum(like.nbytes for like in layout.values()))
         pieces = [list(map(arena.keep, pieces_of(expert))) for expert in _encoded(stacked, layers, encoding, device)]
@@ -81,25 +117,6 @@ def load_offloaded(source: ModelSource, device: Device, bits: int | None) -> Pre
     )
     model.slow_tier = SlowTier(geometry, encoding, layout, pieces)
     return model
-
-
-def _fill_dense(
-    model: PreTrainedModel, checkpoint: Checkpoint, routed: set[str], dtype: torch.dtype, device: Device
-) -> None:
-    wanted = model.state_dict()
-    special = model._get_dtype_plan(dtype)  # such as routers that stay in float32
-    loaded = {}
-    for name in set(checkpoint.names) - routed:
-        for key, tensor in checkpoint.read(name).items():
-            kept = (kind for pattern, kind in special.items() if re.search(pattern.replace("*", ".*"), key))
-            loaded[key] = tensor.to(device.torch, next(kept, wanted[key].dtype))
-    model.load_state_dict(loaded, strict=False, assign=True)
-    absent = set(wanted) - set(loaded) - routed
-    model.tie_weights(missing_keys=absent)
-    require(not absent, f"the checkpoint lacks {len(absent)} weights: {sorted(absent)[:3]}")
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, buffer.to(device.torch))
 
 
 def _mapped(checkpoint: Checkpoint, layers: list[ExpertLayer], layout: Tensors) -> list[list[torch.Tensor]] | None:
@@ -119,7 +136,7 @@ def _mapped(checkpoint: Checkpoint, layers: list[ExpertLayer], layout: Tensors) 
 
 
 def _encoded(
-    stacked: Callable[[str], torch.Tensor], layers: list[ExpertLayer], encoding: Encoding, device: Device
+    stacked: Callable[[str], Any], layers: list[ExpertLayer], encoding: Encoding, device: Device
 ) -> Iterator[Tensors]:
     """A layer at a time, so that the host never holds the experts twice."""
     for layer in layers:

@@ -12,12 +12,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from harness.engine.attention import AttentionRule
-from harness.engine.cuda import block_kernels, experts
+from harness.engine.cuda import block_kernels, coded_product, experts
 from harness.engine.cuda.attention import PagedAttention
 from harness.engine.kv.block import KVShape
 from harness.engine.kv.layout import Feed
 from harness.engine.kv.packing import Packing
 from harness.engine.kv.store import KVStore
+from harness.engine.model.codes import Codes
 from harness.engine.model.experts import ExpertLayer
 from harness.engine.passes import AttentionLayer
 
@@ -37,17 +38,25 @@ def attend(query_heads, kv_heads, key_size, value_size, dtype=torch.bfloat16, bi
     attention.move_forward(store.tables, 0, 4, [0, 2])
 
 
-def mix(count, size, inner, dtype=torch.bfloat16, is_transposed=False):
+def mix(count, size, inner, dtype=torch.bfloat16, is_transposed=False, format=None):
     """A transposed layer has biases too, as gpt-oss's has."""
     shapes = {"gate_up_proj": (2 * inner, size), "down_proj": (size, inner)}
     if is_transposed:
         shapes = {name: shape[::-1] for name, shape in shapes.items()} | {f"{n}_bias": s[:1] for n, s in shapes.items()}
     stacks = {name: torch.empty(count, *shape, dtype=dtype, device=META) for name, shape in shapes.items()}
+    if format:
+        stacks = {name: Codes.of(stack, format, META) for name, stack in stacks.items()}
     module = SimpleNamespace(**stacks, is_transposed=is_transposed, has_gate=True, _apply_gate=lambda x: x[:, :inner])
     layer = ExpertLayer("experts", module, tuple(stacks), dtype)
     for tokens, slots in [(1, None), (7, torch.arange(count)), (4096, None), (5001, None)]:
         hidden, outputs = (torch.empty(tokens, *k, size, dtype=dtype, device=META) for k in ((), (4,)))
         experts.run(layer, hidden, torch.empty(tokens, 4, dtype=torch.long, device=META), stacks, slots, outputs)
+
+
+def multiply_codes(size, width, format, dtype=torch.bfloat16):
+    codes = Codes.of(torch.empty(width, size, dtype=dtype, device=META), format, META)
+    for tokens in (1, 16, 333, 4096):
+        coded_product.multiply(torch.empty(1, tokens, size, dtype=dtype, device=META), codes)
 
 
 def between_products(size, width, heads, head_size, dtype=torch.bfloat16):
@@ -71,6 +80,9 @@ CASES = {
     "float32": lambda: attend(9, 3, 64, 64, torch.float32),
     "float32_128": lambda: attend(32, 8, 128, 128, torch.float32, bits=2),
     "wide": lambda: attend(32, 4, 512, 512),
+    "int8": lambda: multiply_codes(4096, 6144, "int8"),
+    "nf4": lambda: multiply_codes(4096, 6144, "nf4"),
+    "nf4_experts": lambda: mix(8, 2048, 1408, format="nf4"),
     "qwen_experts": lambda: mix(60, 2048, 1408),
     "gpt_oss_experts": lambda: mix(32, 2880, 2880, is_transposed=True),
     "float32_experts": lambda: mix(32, 1024, 512, torch.float32),

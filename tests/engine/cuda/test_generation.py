@@ -8,6 +8,7 @@ from harness.core.dataset import Sample
 from harness.engine import Device, Draft, Feed, Keeper, Proposer, Request, generate
 from harness.engine.model.blocks import FusedLayer
 from methods.expert_cache import ExpertCache
+from methods.quantised import QuantisedWeights
 from tests.support.cuda import IS_INTERPRETED, InterpretedGpu, cuda_engine
 from tests.support.running import load_engine, random_prompt, run_point, stock_model, stock_tokens
 
@@ -85,6 +86,28 @@ def test_the_expert_cache_finds_its_experts_through_their_slots(tiny_model, tmp_
         monkeypatch.setitem(Device._kinds, "cuda", InterpretedGpu)
     (record,) = run_point(folder, samples, [ExpertCache(cache_rate=0.375)], tmp_path, device="cuda", cuda_graphs=False)
     assert record.output_ids == stock_tokens(stock_model(folder), [5, 6, 7], 4)
+    assert "note:" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_experts_that_run_on_the_host_give_the_same_tokens(family, tiny_model, tmp_path, monkeypatch):
+    folder, samples = tiny_model(family, **SMALL), [Sample("a", "", token_ids=(5, 6, 7), max_new_tokens=3)]
+    if IS_INTERPRETED:
+        monkeypatch.setitem(Device._kinds, "cuda", InterpretedGpu)
+    knobs = ExpertCache(cache_rate=0.25, on_miss="compute", num_predict_expert_per_layer=0)
+    (record,) = run_point(folder, samples, [knobs], tmp_path, device="cuda", cuda_graphs=False)
+    assert record.output_ids == stock_tokens(stock_model(folder), [5, 6, 7], 3)
+    assert 0 < record.ratios["prefill_computed_rate"][0] < record.ratios["prefill_computed_rate"][1]
+
+
+@pytest.mark.parametrize(("family", "format"), [("qwen2_moe", "nf4"), ("gpt_oss", "int8")])
+def test_the_kernels_for_quantised_weights_give_the_cpu_s_logits(family, format, tiny_model, capsys):
+    folder, loader = tiny_model(family, num_hidden_layers=1, hidden_size=96), QuantisedWeights(format)
+    ours, expected = (
+        engine.forward(engine.new_store([0]), [Feed(0, random_prompt(3))], logits="all").logits.cpu()
+        for engine in (cuda_engine(folder, loader=loader), load_engine(folder, loader))
+    )
+    torch.testing.assert_close(ours, expected, atol=1e-3, rtol=1e-3)
     assert "note:" not in capsys.readouterr().err
 
 

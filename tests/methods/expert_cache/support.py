@@ -1,10 +1,15 @@
 """Made-up traces, and runs of tiny models."""
 
+import torch
+
 from harness.core.dataset import Sample
+from harness.engine import Feed
 from methods.expert_cache import ExpertCache
 from methods.expert_cache.geometry import Geometry
 from methods.expert_cache.replay.simulation import replay
 from methods.expert_cache.replay.trace_builder import TraceBuilder
+from methods.expert_cache.runtime.cache import CacheRuntime
+from tests.support.running import random_prompt
 
 QUESTIONS = ["Hello there.", "Why is the sky blue, and the sunset red?", "Count to ten."]
 SAMPLES = [Sample(str(index), question, max_new_tokens=6 + 3 * index) for index, question in enumerate(QUESTIONS)]
@@ -12,6 +17,18 @@ SAMPLES = [Sample(str(index), question, max_new_tokens=6 + 3 * index) for index,
 
 def on_demand(**knobs):
     return ExpertCache(num_predict_expert_per_layer=0, **knobs)
+
+
+def logits(engine, knobs=None):
+    """Of a prefill and of two decoding passes, one with several tokens."""
+    runtimes = [CacheRuntime(engine, knobs)] if knobs else []
+    store, prompt = engine.new_store([0]), random_prompt(24)
+    with engine.attached(runtimes):
+        steps = [("prefill", prompt[:20]), ("decode", prompt[20:21]), ("decode", prompt[21:])]
+        found = torch.cat([engine.forward(store, [Feed(0, tokens)], stage, "all").logits for stage, tokens in steps])
+    for runtime in runtimes:
+        runtime.close()
+    return found
 
 
 def made_trace(passes, experts, lead_s=0.0, run_s=0.0, guesses=None):

@@ -101,7 +101,7 @@ def test_all_of_a_layer_s_missing_experts_are_queued_before_the_first_has_arrive
     device.copy = lambda target, source, after: queued.append(source) or may_end
     runtime = CacheRuntime(engine, ExpertCache(cache_rate=0.5))
     runtime.before_pass(SimpleNamespace(stage="prefill"))
-    runtime._link.route(0, [1, 4, 6])
+    runtime._link.route(0, [1, 4, 6], ())
     may_end.set()
     assert len(queued) == 3 * len(runtime._tier.pieces[0])
     runtime.close()

@@ -8,26 +8,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from harness.core.errors import UserError
-from harness.engine import Feed
 from methods.expert_cache import ExpertCache
-from methods.expert_cache.runtime.cache import CacheRuntime
 from methods.expert_cache.weights.encodings import import_bitsandbytes
-from tests.support.running import load_engine, random_prompt, stock_model
+from tests.methods.expert_cache.support import logits
+from tests.support.running import load_engine, stock_model
 from tests.support.tiny import MOE_FAMILIES
 
 WIDE = dict(hidden_size=64, intermediate_size=64)
-
-
-def logits(engine, knobs=None):
-    """Of a prefill and of two decoding passes, one with several tokens."""
-    runtimes = [CacheRuntime(engine, knobs)] if knobs else []
-    store, prompt = engine.new_store([0]), random_prompt(24)
-    with engine.attached(runtimes):
-        steps = [("prefill", prompt[:20]), ("decode", prompt[20:21]), ("decode", prompt[21:])]
-        found = torch.cat([engine.forward(store, [Feed(0, tokens)], stage, "all").logits for stage, tokens in steps])
-    for runtime in runtimes:
-        runtime.close()
-    return found
 
 
 def assert_same_bits_as_resident(folder, **options):
@@ -93,7 +80,7 @@ def test_random_weights(tiny_model):
 
 
 def test_experts_that_need_converting_go_through_the_converter(tiny_model, monkeypatch):
-    monkeypatch.setattr("methods.expert_cache.weights.checkpoint.Checkpoint.mapped_experts", lambda *_: None)
+    monkeypatch.setattr("harness.engine.model.checkpoint.Checkpoint.mapped_experts", lambda *_: None)
     assert_same_bits_as_resident(tiny_model("mixtral"))
 
 

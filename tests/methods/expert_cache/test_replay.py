@@ -156,7 +156,7 @@ def test_the_stored_timeline_opens():
 
 def test_newer_foreign_and_damaged_traces_are_refused(tmp_path):
     path, sound = tmp_path / "trace.safetensors", Trace.read(FIXTURES / "trace.safetensors")
-    write_stored(path, "trace", {"format": 2}, {})
+    write_stored(path, "trace", {"format": 3}, {})
     with pytest.raises(UserError, match="upgrade harness"):
         Trace.read(path)
     with pytest.raises(UserError, match="is not a trace file"):

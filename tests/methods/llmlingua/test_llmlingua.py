@@ -2,8 +2,6 @@ import json
 from dataclasses import replace
 
 import pytest
-import torch
-from transformers import BertConfig, BertForTokenClassification, BertTokenizer
 
 from harness import UserError
 from harness.core.dataset import Sample
@@ -15,6 +13,7 @@ from methods.llmlingua.compressor import Compressor
 from methods.snapkv import SnapKV
 from tests.methods.llmlingua.record_reference import FIXTURE, text
 from tests.support.running import SMOLLM2_135M, run_point
+from tests.support.tiny import save_tiny_encoder
 
 CONTEXT = "the keeper counts ships.\nthe red book lists each ship, and the day.\n" * 4
 SAMPLE = Sample("one", "Who counts?", CONTEXT, history=(("user", "Hello"), ("assistant", "Hi")), max_new_tokens=6)
@@ -22,19 +21,7 @@ SAMPLE = Sample("one", "Who counts?", CONTEXT, history=(("user", "Hello"), ("ass
 
 @pytest.fixture(scope="module")
 def knobs(tmp_path_factory):
-    """With a tiny encoder of random weights."""
-    folder, words = (
-        tmp_path_factory.mktemp("encoder"),
-        ["the", "keeper", "count", "##s", "ship", "red", "book", "list", "each", "and", "day", ".", ","],
-    )
-    vocabulary = {token: id for id, token in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words])}
-    BertTokenizer(vocabulary).save_pretrained(folder)
-    sizes = dict(
-        hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16, initializer_range=0.5
-    )
-    torch.manual_seed(0)
-    BertForTokenClassification(BertConfig(vocab_size=len(vocabulary), **sizes)).save_pretrained(folder)
-    return LLMLingua(model=str(folder))
+    return LLMLingua(model=str(save_tiny_encoder(tmp_path_factory.mktemp("encoder"))))
 
 
 def shortened(knobs, engine, sample=SAMPLE):

@@ -1,7 +1,8 @@
 """A checkpoint's tensors under the model's own names, by transformers' conversion rules. Files stay mapped."""
 
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from copy import deepcopy
 from itertools import chain
 from pathlib import Path
@@ -22,50 +23,72 @@ from transformers.core_model_loading import (
 )
 
 from harness.core.errors import UserError, require
+from harness.engine.model.stored_matrices import Mxfp4, Stored, StoredMatrix, with_matrices
 
 
 class Checkpoint:
+    """`model` is a skeleton. Quantised matrices are expanded to its dtype as they are read."""
+
     def __init__(self, folder: Path, model: PreTrainedModel) -> None:
-        self._folder, self._model = folder, model
+        self._folder, self._model, self._dtype = folder, model, model.dtype
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-        self._stored: dict[str, torch.Tensor] = {}  # needing no more than a new name
-        self._parts: dict[str, dict[str, list[torch.Tensor]]] = defaultdict(lambda: defaultdict(list))
+        self._stored: dict[str, Stored] = {}  # needing no more than a new name
+        self._parts: dict[str, dict[str, list[Stored]]] = defaultdict(lambda: defaultdict(list))
         self._converters: dict[str, Any] = {}
         rules = get_model_conversion_mapping(model)
         renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
-        tensors = _mapped_tensors(folder)
+        tensors = with_matrices(_mapped_tensors(folder), getattr(model.config, "quantization_config", None) or {})
         for key in sorted(tensors, key=dot_natural_key):
             name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, self._shapes)
             if name not in self._shapes:
                 name, pattern = key, None
-            if name in self._shapes and pattern is None:
+            if name in self._shapes and (pattern is None or isinstance(tensors[key], Mxfp4)):
                 self._stored[name] = tensors[key]
             elif name in self._shapes:
                 self._parts[name][pattern].append(tensors[key])
                 self._converters[name] = by_pattern[pattern]
 
-    @property
-    def names(self) -> list[str]:
-        return [*self._stored, *self._parts]
+    def fill(self, device: torch.device, skipped: Collection[str] = ()) -> PreTrainedModel:
+        """Gives the model its weights, one tensor at a time. Skipped parameters stay on the meta device."""
+        model, wanted = self._model, self._model.state_dict()
+        special = model._get_dtype_plan(self._dtype)  # such as routers that stay in float32
+        loaded = {}
+        for name in {*self._stored, *self._parts}.difference(skipped):
+            for key, tensor in self.read(name).items():
+                kept = (kind for pattern, kind in special.items() if re.search(pattern.replace("*", ".*"), key))
+                loaded[key] = tensor.to(device, next(kept, wanted[key].dtype))
+        model.load_state_dict(loaded, strict=False, assign=True)
+        absent = set(wanted).difference(loaded, skipped)
+        model.tie_weights(missing_keys=absent)
+        require(not absent, f"the checkpoint lacks {len(absent)} weights: {sorted(absent)[:3]}")
+        for module in model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(device))
+        return model
 
     def dtype(self, name: str) -> torch.dtype | None:
-        """The type in which the named tensor is stored, or None if it is absent or its parts differ."""
-        parts = [self._stored[name]] if name in self._stored else chain(*self._parts.get(name, {}).values())
-        types = {part.dtype for part in parts}
+        """The type in which the named tensor is stored, or None if it is absent or quantised, or its parts differ."""
+        types = {getattr(part, "dtype", None) for part in self._all_parts(name)}
         return types.pop() if len(types) == 1 else None
+
+    def is_quantised(self, name: str) -> bool:
+        return any(isinstance(part, StoredMatrix) for part in self._all_parts(name))
 
     def read(self, name: str) -> dict[str, torch.Tensor]:
         """The named tensor, and any others that its conversion gives."""
         require(name in self._stored or name in self._parts, f"the checkpoint in {self._folder} lacks {name}")
-        found = {name: self._stored[name]} if name in self._stored else self._convert(name)
+        found = {name: self._plain(self._stored[name])} if name in self._stored else self._convert(name)
         for key, tensor in found.items():
             self._check(key, tensor.shape)
         return found
 
-    def mapped_experts(self, name: str) -> list[list[torch.Tensor]] | None:
-        """For each expert, the mapped tensors that laid end to end make its slice; None if it must be converted."""
+    def mapped_experts(self, name: str) -> list[list[Any]] | None:
+        """For each expert, the stored parts that laid end to end make its slice; None if it must be converted."""
+        if isinstance(stack := self._stored.get(name), Mxfp4):
+            self._check(name, stack.shape)
+            return [[stack[expert]] for expert in range(stack.shape[0])]
         if name not in self._parts:
             return [[expert] for expert in self.read(name)[name]]
         converter = self._converters[name]
@@ -77,14 +100,20 @@ class Checkpoint:
         require(complete, f"the checkpoint in {self._folder} lacks some experts of {name}")
         experts = [list(parts) for parts in zip(*columns, strict=True)]
         for parts in experts:
-            self._check(name, (len(experts), sum(map(len, parts)), *parts[0].shape[1:]))
+            self._check(name, (len(experts), sum(part.shape[0] for part in parts), *parts[0].shape[1:]))
         return experts
+
+    def _all_parts(self, name: str) -> list[Stored]:
+        return [self._stored[name]] if name in self._stored else list(chain(*self._parts.get(name, {}).values()))
+
+    def _plain(self, stored: Stored) -> torch.Tensor:
+        return stored.expanded(self._dtype) if isinstance(stored, StoredMatrix) else stored
 
     def _convert(self, name: str) -> dict[str, torch.Tensor]:
         converter = deepcopy(self._converters[name])
         for pattern, tensors in self._parts[name].items():
             for tensor in tensors:
-                converter.add_tensor(name, name, pattern, tensor)
+                converter.add_tensor(name, name, pattern, self._plain(tensor))
         converted = converter.convert(name, model=self._model, config=self._model.config)
         return {key: value[0] if isinstance(value, list) else value for key, value in converted.items()}
 

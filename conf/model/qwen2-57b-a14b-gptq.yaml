@@ -1,0 +1,1 @@
+id: Qwen/Qwen2-57B-A14B-Instruct-GPTQ-Int4
