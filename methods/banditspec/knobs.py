@@ -10,6 +10,7 @@ from methods.banditspec.arms import LARGEST_TREE, LONGEST_DRAFT, NETWORKS, RECYC
 _POLICIES = ("informed", "ucb", "exp3", "fixed")
 _REWARDS = ("accepted", "throughput")
 _FROM_QUOTA = -1
+_REPLACED_LENGTHS = (1, 2, 3, 5, 7, 11, 15)
 _RELEASED_GAMMA = 4
 _RELEASED_QUOTA = 156
 # The first knob of each says where the drafter is.
@@ -49,6 +50,14 @@ class Knobs(Method):
     @property
     def arm_set(self) -> list[Arm]:
         return parse_arms(self._spellings, _RELEASED_GAMMA if self.gamma_from_quota else self.gamma)
+
+    @property
+    def reported_arms(self) -> list[Arm]:
+        """Those with a `plays_` column. The default's trees replaced some chains, whose columns programs may read."""
+        if self.arms is not None or self.policy != "informed":
+            return self.arm_set
+        replaced = [name for name in ("suffix", "corpus") if name in self.drafters]
+        return [*self.arm_set, *(Arm(name, length) for name in replaced for length in _REPLACED_LENGTHS)]
 
     @property
     def drafters(self) -> list[str]:

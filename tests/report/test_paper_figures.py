@@ -8,8 +8,10 @@ import pytest
 from benchmarks.simulated import simulate, write_point
 from harness import load
 from harness.commands.plot import plot as plot_command
+from harness.core.errors import UserError
 from harness.report import automatic, frontier, plot
 from harness.report.fonts import _family_with
+from harness.report.heat_map import draw_heat_map
 from harness.report.sheet import Appearance, render
 from harness.report.view import View
 from harness.results.sources import read
@@ -130,3 +132,18 @@ def test_under_load_latency_is_drawn_against_throughput(tmp_path):
         expected = frame[frame.method == method].sort_values("concurrency")[["requests_per_s", "ttft_ms_p95"]]
         assert bars[0].get_xydata().tolist() == expected.to_numpy().tolist()
     assert [text.get_text() for text in figure.axes[0].texts] == ["1", "2", "4"] * 2
+
+
+def test_a_heat_map_has_each_point_s_value_in_its_cell(tmp_path, capsys):
+    scores = {}
+    for length, depth in product((512, 1024, 4096), (0.0, 0.5)):
+        records = simulate(4)
+        for record in records:
+            record.score = scores[length, depth] = length / 64 + 10 * depth
+        write_point(tmp_path, records, {"method": "snapkv", "snapkv.window_size": length, "snapkv.sinks": depth})
+    view = View(read([tmp_path]))
+    figure = draw_heat_map(view, "snapkv.window_size", "snapkv.sinks", "score", Appearance())
+    expected = [[scores[length, depth] for length in (512, 1024, 4096)] for depth in (0.0, 0.5)]
+    assert figure.axes[0].images[0].get_array().tolist() == expected
+    with pytest.raises(UserError, match="needs --y"):
+        plot_command([str(tmp_path), "--heat", "snapkv.sinks"])

@@ -83,16 +83,16 @@ class KVStore:
 
     def bytes_to_add(self, row: int, count: int, packs: bool = False) -> int:
         """The most bytes of pages that `count` more tokens take. With `packs`, pages are packed as they fall due."""
-        tables, total = self.tables, 0
-        for layer, shape in enumerate(tables.shapes):
-            lengths = np.array(self.lengths(row, layer) if row in self._seats else [0] * shape.heads)
-            pages = pages_for(lengths + count) - pages_for(lengths)
-            if packs and tables.packing:
-                exact = np.minimum(pages, tables.packing.exact // PAGE + 2)
-                total += int((pages - exact).sum()) * tables.packed[layer].page_bytes
-                pages = exact
-            total += int(pages.sum()) * tables.exact[layer].page_bytes
-        return total
+        tables, seat = self.tables, self._seats.get(row)
+        heads = np.array([shape.heads for shape in tables.shapes]) if seat is None else tables.heads[:, seat]
+        in_use = np.arange(tables.lengths.shape[2]) < heads[:, None]
+        lengths = np.zeros(in_use.shape, np.int64) if seat is None else tables.lengths[:, seat].astype(np.int64)
+        pages = in_use * (pages_for(lengths + count) - pages_for(lengths))
+        exact = np.minimum(pages, tables.packing.exact // PAGE + 2) if packs and tables.packing else pages
+        total = [pool.page_bytes for pool in tables.exact] @ exact.sum(axis=1)
+        if tables.packed:
+            total += [pool.page_bytes for pool in tables.packed] @ (pages - exact).sum(axis=1)
+        return int(total)
 
     def read(self, row: int, layer: int) -> Entries:
         """A copy of what the row holds in one layer."""

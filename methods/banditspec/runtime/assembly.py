@@ -29,7 +29,8 @@ def assemble(knobs: Knobs, engine: Engine) -> Speculator:
     new_quota = None
     if knobs.quota is not None:
         new_quota = partial(Quota, knobs.quota, knobs.exploration_weight, knobs.gamma_from_quota)
-    return Speculator(knobs.arm_set, drafters, partial(_policy, knobs, drafters), new_quota, knobs.remember)
+    new_policy = partial(_policy, knobs, drafters)
+    return Speculator(knobs.arm_set, drafters, new_policy, new_quota, knobs.remember, knobs.reported_arms)
 
 
 def _policy(knobs: Knobs, drafters: Mapping[str, Drafter]) -> Policy:

@@ -25,11 +25,13 @@ class Ledger:
         self.draft_s += draft_s
         self.verify_s += verify_s
 
+    def plays_by_column(self, arms: Sequence[Arm]) -> dict[str, int]:
+        return {f"plays_{arm}".replace(":", "_").replace("+", "_"): self.plays[arm] for arm in arms}
+
     def report(self, row: Row, arms: Sequence[Arm], drafters: Mapping[str, Drafter]) -> None:
         rounds, tokens = self.plays.total(), len(row.output) - 1  # the first token comes from prefill
         row.mark_active(self.drafted > 0)
         row.figures["rounds"] = rounds
-        row.figures |= {f"plays_{arm}".replace(":", "_").replace("+", "_"): self.plays[arm] for arm in arms}
         if not rounds:
             return
         row.ratios["mean_accepted_tokens"] = tokens, rounds

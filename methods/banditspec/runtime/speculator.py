@@ -19,8 +19,9 @@ class Speculator(Proposer):
         new_policy: Callable[[], Policy],
         new_quota: Callable[[], Quota] | None,
         remember: bool = True,
+        reported_arms: Sequence[Arm] = (),
     ) -> None:
-        self._arms, self._drafters = arms, drafters
+        self._arms, self._reported_arms, self._drafters = arms, reported_arms or arms, drafters
         self._new_policy, self._new_quota, self._remember = new_policy, new_quota, remember
         self.layer_inputs = [layer for drafter in drafters.values() for layer in drafter.layer_inputs]
         self._batch: Batch | None = None
@@ -70,6 +71,7 @@ class Speculator(Proposer):
     def finish(self, batch: Batch) -> None:
         for row, ledger in zip(batch.rows, self._ledgers, strict=True):
             ledger.report(row, self._arms, self._drafters)
+            row.figures |= ledger.plays_by_column(self._reported_arms)
             self._release(row)
         self._batch = None
         for drafter in self._drafters.values():

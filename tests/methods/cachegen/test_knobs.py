@@ -118,3 +118,11 @@ def test_fit_basis_writes_a_file_and_never_over_one(tiny_model, short_text, tmp_
     assert Basis.load(tmp_path / "my.basis").model.layers == 3
     with pytest.raises(UserError, match="exists"):
         fit_basis(arguments)
+
+
+def test_random_traces_span_the_paper_s_range_and_are_the_same_for_every_point():
+    traces = CacheGen(trace="random", total_traces=20).traces()
+    bandwidths = sorted(bandwidth for trace in traces for bandwidth in trace)
+    assert len(set(traces)) == 20 and CacheGen("uniform", trace="random", total_traces=2).traces() == traces[:2]
+    assert 0.1 <= bandwidths[0] < 0.2 and 9.9 < bandwidths[-1] <= 10
+    assert bandwidths[len(bandwidths) // 2] == pytest.approx(5.05, abs=0.3)
