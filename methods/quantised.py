@@ -22,8 +22,7 @@ class QuantisedWeights:
 
     def __call__(self, source: "ModelSource", device: "Device") -> "PreTrainedModel":
         """Through the host, so that only the codes have to fit on a GPU."""
-        from harness.engine import Device
-        from harness.engine.model.codes import quantise_weights
+        from harness.engine import Device, quantise_weights
 
         require(len(device.gpus) < 2, f"weights={self.format} cannot span several GPUs")
         model = source.load(Device("cpu"))

@@ -12,9 +12,12 @@ from harness.engine.generation import generate
 from harness.engine.kv.block import Entries, KVBlock
 from harness.engine.kv.layout import Feed
 from harness.engine.kv.store import KVStore
+from harness.engine.model.checkpoint import Checkpoint
+from harness.engine.model.codes import quantise_weights
 from harness.engine.model.experts import ExpertLayer, expert_layers
 from harness.engine.model.loading import ModelSource
 from harness.engine.model.prompts import Prompter
+from harness.engine.model.stored_matrices import StoredMatrix
 from harness.engine.passes import Pass
 from harness.engine.rotation import Rotation, rotations
 from harness.engine.routing import Routing
@@ -24,6 +27,7 @@ from harness.engine.views import LayerView
 
 __all__ = [
     "Batch",
+    "Checkpoint",
     "ContextSource",
     "CopyLane",
     "CpuDevice",
@@ -53,10 +57,12 @@ __all__ = [
     "Row",
     "Runtime",
     "Sampling",
+    "StoredMatrix",
     "Transport",
     "Verdict",
     "expert_layers",
     "generate",
     "prepack_linears",
+    "quantise_weights",
     "rotations",
 ]

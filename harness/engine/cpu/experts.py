@@ -54,7 +54,7 @@ def run_experts(
         return False
     gate_up, (slot_count, size, width) = stacks["gate_up_proj"], down.shape
     if isinstance(down, Codes):
-        weights = gate_up.codes, down.codes, gate_up.scales, down.scales
+        weights: tuple[Any, ...] = gate_up.codes, down.codes, gate_up.scales, down.scales
     elif gate_up.dtype == down.dtype and gate_up.is_contiguous() and down.is_contiguous():
         weights = gate_up, down, None, None
     else:

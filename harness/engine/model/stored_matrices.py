@@ -102,8 +102,8 @@ def _gptq(tensors: Mapping[str, torch.Tensor], layer: str, quantisation: Mapping
         parts["g_idx"] = torch.arange(inputs, dtype=torch.int32) // (size if size > 0 else inputs)
     shapes = [parts[name].shape for name in names[1:]]
     fits = shapes == [(groups, outputs * bits // 32), (groups, outputs), (inputs,)]
-    fits = fits and 0 <= parts["g_idx"].min() <= parts["g_idx"].max() < groups
-    require(fits, f"the tensors of {layer} are not those of GPTQ in {bits} bits, as config.json says")
+    in_range = 0 <= parts["g_idx"].min() <= parts["g_idx"].max() < groups
+    require(fits and in_range, f"the tensors of {layer} are not those of GPTQ in {bits} bits, as config.json says")
     return matrix
 
 

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 from harness.core.errors import require
-from harness.engine import Device, Routing
-from harness.engine.model.stored_matrices import StoredMatrix
+from harness.engine import Device, Routing, StoredMatrix
 
 _BLOCK = 64  # weights that share a scale
 Tensors = dict[str, torch.Tensor]

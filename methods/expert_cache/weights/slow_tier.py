@@ -12,8 +12,7 @@ from transformers import PreTrainedModel
 
 from harness.core.errors import require
 from harness.core.paths import user_cache
-from harness.engine import Device, ExpertLayer, ModelSource
-from harness.engine.model.checkpoint import Checkpoint
+from harness.engine import Checkpoint, Device, ExpertLayer, ModelSource
 from methods.expert_cache.geometry import Geometry
 from methods.expert_cache.runtime.blocks import moe_layers
 from methods.expert_cache.weights.encodings import AsStored, Encoding, Quantised, Tensors
