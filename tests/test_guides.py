@@ -16,7 +16,7 @@ from tests.support.gguf_files import write_smollm2
 from tests.support.pages import ROOT, blocks, commands
 from tests.support.running import SMOLLM2_135M
 
-pytestmark = pytest.mark.exhaustive
+pytestmark = pytest.mark.slow
 
 
 def follow(guide, folder, changes, before=(), **variables):
@@ -60,6 +60,11 @@ def test_comparing_a_method_with_its_rivals(tmp_path, tiny_model):
 def test_choosing_settings_and_carrying_them_to_a_server(tmp_path, llama_server):
     model = write_smollm2(SMOLLM2_135M, tmp_path / "bf16.gguf")
     changes = {"max_new_tokens: 32": "max_new_tokens: 2\nlimit: 2", "--minutes 2": "--minutes 0.01", "1,2,4": "1,2"}
+    # The search has time for one setting, which must beat the baseline on any machine.
+    changes |= {
+        "banditspec,kivi,prompt_cache+banditspec,": "",
+        "precompute=false kivi.bits=2,4,8": "precompute=true kivi.bits=8",
+    }
     printed = follow("serve", tmp_path, changes)
     model.unlink()
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Literal
 
@@ -73,19 +73,20 @@ class Repository:
 @cache
 def _commit(repo_id: str, kind: Kind, revision: str | None) -> str | UserError:
     """Failures are kept too, so that a grid asks once."""
-    from huggingface_hub import errors, resolve_revision
+    from huggingface_hub import errors, is_offline_mode, resolve_revision
 
+    resolve = partial(resolve_revision, repo_id, repo_type=kind, revision=revision)
     try:
         with explained(repo_id, kind):
             try:
-                return resolve_revision(repo_id, repo_type=kind, revision=revision).resolved
+                return resolve(local_files_only=is_offline_mode()).resolved  # or it warns that it is offline
             except errors.RevisionNotFoundError as error:
                 raise UserError(f"{_NOUNS[kind]} {repo_id} has no revision '{revision}'") from error
             except errors.HfHubHTTPError as error:
                 if error.response.status_code != _TOO_MANY_REQUESTS:
                     raise
                 try:
-                    return resolve_revision(repo_id, repo_type=kind, revision=revision, local_files_only=True).resolved
+                    return resolve(local_files_only=True).resolved
                 except errors.RevisionResolutionError:
                     raise error from None
     except UserError as error:

@@ -21,6 +21,7 @@ from harness.core.models import ModelConfig
 from harness.core.request import Load, Request
 from harness.core.workload import Workload
 from harness.engine import ModelSource
+from harness.plan import plan_points
 from tests.support.running import SMOLLM2_135M, SMOLLM2_360M, stock_model, stock_tokens
 
 pytestmark = [pytest.mark.real_model, pytest.mark.slow]
@@ -154,3 +155,10 @@ def test_a_killed_sweep_leaves_no_server_and_resumes_to_a_paired_table(smollm2_g
     assert quantised["score_change_low"] <= quantised["score_change"] <= quantised["score_change_high"]
     assert quantised["speedup"] > 0
     assert not quantised["kv_bytes"] > 0
+
+
+def test_the_expert_cache_s_sweep_has_flags_that_the_server_knows(smollm2_gguf, shared_data, monkeypatch):
+    monkeypatch.setenv("HARNESS_DATA", str(shared_data))
+    keys = ["sweep=expert_cache", "size=llamacpp", "model=smollm2-135m", f"backend.gguf={smollm2_gguf}"]
+    baseline, *offloading = plan_points([*keys, "dry_run=true"])
+    assert len(offloading) == 6 and {point.baseline_id for point in offloading} == {baseline.id}

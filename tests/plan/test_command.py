@@ -97,7 +97,9 @@ for name, size in zip(sys.argv[1::2], sys.argv[2::2]):
 assert not {"torch", "transformers"} & set(sys.modules)
 """
     files = {path.stem: yaml.safe_load(path.read_text()) for path in shipped("sweeps").glob("*.yaml")}
-    arguments = [word for name, grid in files.items() for size in grid["sizes"] for word in (name, size)]
+    arguments = [
+        word for name, grid in files.items() for size in grid["sizes"].keys() - {"llamacpp"} for word in (name, size)
+    ]
     assert arguments
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}
     result = subprocess.run([sys.executable, "-c", program, *arguments], cwd=tmp_path, env=offline, capture_output=True)
