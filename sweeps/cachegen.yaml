@@ -6,6 +6,7 @@ sizes:
     dataset: needle
     dataset.length: 640
     limit: 6
+    interleave: false
     # Short, so that decoding overlaps transfer. Tables then cost `released` far more than at the default 1,500.
     cachegen.chunk_size: 300
     union:

@@ -17,6 +17,7 @@ _CONFIRMING_RUNS = 2.5  # the baseline, the winner, and at times the runner-up
 _MOST_FINALISTS = 3
 _FEWEST_CONFIRMING_SAMPLES = 4
 _NOISE = 0.15  # by about this share, one sample's measure strays from the mean
+_CLEAR_LEAD = 2  # in standard errors
 
 
 class Measured(NamedTuple):
@@ -70,6 +71,9 @@ class Search:
 
     def run(self) -> list[Finalist]:
         """The settings that were measured again, in order. The last is the winner unless it has an objection."""
+        if not self.results[0] and (first := self._next(0)) is not None:
+            # Loading the model is no part of the first stage's share of the time.
+            self.results[0][first] = self._bench.measure(first, self._counts[0])
         while self._round():
             pass
         finalists: list[Finalist] = []
@@ -98,7 +102,7 @@ class Search:
                 end = self._search_end_s()
                 # A stage that has yet to measure anything may borrow from the later ones.
                 deadline = began + share * (end - began) if self.results[stage] else end
-                if self.results[0] and not self._fits(count, deadline):
+                if not self._fits(count, deadline):
                     break
                 self.results[stage][setting] = self._bench.measure(setting, count)
         return sum(map(len, self.results)) > before
@@ -143,10 +147,23 @@ class Search:
         return sorted(passed, key=lambda item: -self._goal.merit(item[1].row))
 
     def _qualified(self) -> list[tuple[int, Measured]]:
-        """Those that went furthest first, and among them the best first."""
+        """Those that went furthest first, and among them the best first.
+
+        Ahead of them all goes any that clearly beat the first on fewer samples, but had no time to go further.
+        """
         furthest = self.furthest()
-        found = (item for stage in reversed(range(len(self._counts))) for item in self._qualified_at(stage))
-        return [(setting, measured) for setting, measured in found if measured is furthest[setting]]
+        stages = reversed(range(len(self._counts)))
+        found = [
+            (stage, *item) for stage in stages for item in self._qualified_at(stage) if item[1] is furthest[item[0]]
+        ]
+
+        def clearly_beat_first(stage: int, measured: Measured) -> bool:
+            first, merit = self.results[stage].get(found[0][1]), self._goal.merit(measured.row)
+            least = merit - abs(merit) * _CLEAR_LEAD * _NOISE * self._doubt(stage)
+            return first is not None and least > self._goal.merit(first.row)
+
+        ordered = sorted(found, key=lambda each: not clearly_beat_first(each[0], each[2]))
+        return [(setting, measured) for _, setting, measured in ordered]
 
     def _search_end_s(self) -> float:
         confirming_s = _CONFIRMING_RUNS * self._bench.cost_s(self._counts[-1])
