@@ -1,20 +1,21 @@
 description: SnapKV's budget against LongBench score, needle accuracy, bytes and decode time, beside two controls
 method: snapkv
-snapkv.pooling: maxpool
 kl: false
 sizes:
   # LongBench's prompts are too long for a small run, and its scores say nothing once they are truncated.
   small:
     model: smollm2-135m
     dataset: needle
-    dataset.length: 512
-    limit: 16
+    dataset.length: 256
+    limit: 32
+    interleave: false
     snapkv.policy: [vote, recent, random]
-    snapkv.max_capacity_prompt: [128, 256]
-    snapkv.window_size: 32
-    snapkv.kernel_size: 13
+    snapkv.max_capacity_prompt: [64, 128]
+    snapkv.window_size: 16
+    snapkv.kernel_size: 7
   full:
     device: cuda
+    snapkv.pooling: maxpool
     union:
       - model: [lwm-text-chat-1m, longchat-7b, mistral-7b, mixtral-8x7b]
         dataset: longbench

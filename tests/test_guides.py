@@ -5,6 +5,7 @@ A guide's `python` and `yaml` blocks are files, named by their first line, and i
 """
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -88,6 +89,7 @@ def test_running_a_sweep_on_a_cluster_with_no_network(tmp_path, tiny_model, slur
     table = harness.load(tmp_path / "study.csv")
     assert list(table["status"]) == ["ok"] * 7
     assert sorted(table.loc[table["method"] == "snapkv", "kv_fraction"]) == [0.25, 0.5, 0.75]
+    assert all(re.search(r"(threads|CPUs): 1\b", hardware) for hardware in table["hardware"])  # cpus_per_task=1
     assert is_png(tmp_path / "cluster.png")
 
     (full,) = (arguments for arguments in commands("docs/guides/cluster.md", ["bash"]) if arguments[0] == "-m")

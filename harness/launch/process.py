@@ -25,6 +25,8 @@ class WorkerProcess:
         self.connection, theirs = Pipe()
         self._lifeline, watched = Pipe()
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        if cores := os.environ.get("SLURM_CPUS_PER_TASK"):  # not every cluster confines a job to its cores
+            environment.setdefault("OMP_NUM_THREADS", cores)
         if gpus is not None:
             environment["CUDA_VISIBLE_DEVICES"] = gpus
         descriptors = (theirs.fileno(), watched.fileno())

@@ -78,9 +78,9 @@ class Progress:
         self._work += not running.total
         self._report(running.name, f"ok in {time.monotonic() - running.began:.1f} s", outcome, folder)
 
-    def ended_elsewhere(self, task: Task, outcome: Outcome, folder: Path) -> None:
+    def ended_elsewhere(self, task: Task, outcome: Outcome, folder: Path, where: str = "another process") -> None:
         self._work += 1
-        self._report(self._next_name(task), "ok in another process", outcome, folder)
+        self._report(self._next_name(task), f"ok in {where}", outcome, folder)
 
     def waiting(self, points: int) -> None:
         if not self._said_waiting:

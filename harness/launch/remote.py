@@ -25,7 +25,7 @@ def watching(point_ids: list[str], settings: Settings) -> Iterator[None]:
                 last_look = over.wait(_POLL_S)
                 for task in list(waiting.values()):
                     if (outcome := queue.outcome(task)) is not None:
-                        progress.ended_elsewhere(waiting.pop(task.id), outcome, queue.folder(task.id).path)
+                        progress.ended_elsewhere(waiting.pop(task.id), outcome, queue.folder(task.id).path, "its job")
                 progress.tick()
 
     watcher = threading.Thread(target=watch, daemon=True)

@@ -97,3 +97,13 @@ def test_a_second_run_goes_on_from_the_first_and_a_third_has_nothing_to_do():
 )
 def test_stages_grow_to_the_limit(samples, fewest, expected):
     assert stages(samples, fewest) == expected
+
+
+@pytest.mark.parametrize(("lead", "winner"), [(1.5, 1), (1.05, 0)])
+def test_a_setting_that_had_no_time_to_go_further_wins_only_if_it_was_clearly_ahead(lead, winner):
+    def row(point, speedup):
+        return {"point": point, "status": "ok", "speedup": speedup, "kl": 0.0}
+
+    stored = {(None, samples, False): row(None, 1) for samples in (2, 4)}
+    stored |= {(0, 2, False): row(0, 2), (0, 4, False): row(0, 4), (1, 2, False): row(1, 2 * lead)}
+    assert searched(KnownBench(stored=stored), budget_s=0)[1][0].setting == winner

@@ -1,8 +1,13 @@
 """From a group's components back to its channels: the product that takes most of the transform codec's decoding."""
 
+import ctypes
+
 import torch
 import torch.nn.functional as F
 
+from harness.core.native import load_library
+
+_TILE = 64  # channels, as in kernels/sparse_product.cpp
 _INT8_MOST = 127
 _LEADING = 64  # components large enough to show the rounding of 8-bit axes
 
@@ -24,8 +29,9 @@ class Synthesis:
 
     @classmethod
     def fastest(cls, axes: torch.Tensor, device: torch.device) -> "Synthesis":
-        integers = device.type == "cpu" and product_dtype(device) == torch.float32 and torch.cpu._is_vnni_supported()
-        return (IntegerSynthesis if integers else cls)(axes, device)
+        if device.type != "cpu" or product_dtype(device) != torch.float32:
+            return cls(axes, device)
+        return (IntegerSynthesis if torch.cpu._is_vnni_supported() else SparseSynthesis)(axes, device)
 
     def channels(self, components: torch.Tensor) -> torch.Tensor:
         """Of the leading components, where fewer than all are given."""
@@ -34,6 +40,25 @@ class Synthesis:
     def of_tokens(self, components: torch.Tensor, steps: torch.Tensor) -> torch.Tensor:
         """As `channels`, given that each token's components are whole multiples of its step."""
         return self.channels(components)
+
+
+class SparseSynthesis(Synthesis):
+    """For a processor that multiplies only floats quickly. It skips the components that are zero."""
+
+    def __init__(self, axes: torch.Tensor, device: torch.device) -> None:
+        super().__init__(axes, device)
+        padded = F.pad(axes.float(), (0, -self.width % _TILE))
+        self._tiles = padded.unflatten(1, (-1, _TILE)).transpose(0, 1).contiguous()
+        self._product = load_library("sparse_product.cpp").sparse_product
+        self._product.argtypes, self._product.restype = [ctypes.c_void_p] * 3 + [ctypes.c_int64] * 5, None
+
+    def of_tokens(self, components: torch.Tensor, steps: torch.Tensor) -> torch.Tensor:
+        components, (tiles, known, _) = components.float().contiguous(), self._tiles.shape
+        assert components.shape[1] <= known
+        channels = components.new_empty(len(components), tiles * _TILE)
+        addresses = components.data_ptr(), self._tiles.data_ptr(), channels.data_ptr()
+        self._product(*addresses, *components.shape, known, tiles, torch.get_num_threads())
+        return channels[:, : self.width]
 
 
 class IntegerSynthesis(Synthesis):

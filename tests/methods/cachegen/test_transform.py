@@ -12,7 +12,7 @@ from methods.cachegen.codecs import transform
 from methods.cachegen.codecs.basis import Basis, by_token, to_units
 from methods.cachegen.codecs.codec import ModelCard
 from methods.cachegen.codecs.rotation import find_rotation
-from methods.cachegen.codecs.synthesis import IntegerSynthesis
+from methods.cachegen.codecs.synthesis import IntegerSynthesis, SparseSynthesis
 from methods.cachegen.coder import Coder
 from methods.cachegen.training import fit
 from methods.cachegen.training.calibration import read_calibration
@@ -96,6 +96,14 @@ def test_the_product_in_bytes_errs_far_less_than_rounding_to_a_step(kept):
     errors = IntegerSynthesis(axes, torch.device("cpu")).of_tokens(components, steps) - expected
     allowed = 0.03 * steps + 0.006 * expected.square().mean(dim=1).sqrt()  # the second for bfloat16's own rounding
     assert (errors.square().mean(dim=1).sqrt() < allowed).all()
+
+
+@pytest.mark.parametrize(("tokens", "kept", "width"), [(1, 1, 16), (70, 200, 200), (130, 97, 128)])
+def test_the_sparse_product_equals_the_dense_one(tokens, kept, width):
+    torch.manual_seed(kept)
+    axes, components = torch.randn(width, width).bfloat16(), (torch.randn(tokens, kept) * 0.6).round() + (kept == 1)
+    ours = SparseSynthesis(axes, torch.device("cpu")).of_tokens(components, torch.ones(tokens))
+    torch.testing.assert_close(ours, (components.double() @ axes[:kept].double()).float(), atol=1e-4, rtol=1e-5)
 
 
 @pytest.mark.parametrize(
