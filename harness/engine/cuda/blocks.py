@@ -97,8 +97,8 @@ class _Layer(FusedLayer):
 
 def _can_join(module: Any, names: Sequence[str], last_name: str) -> bool:
     """Whether the module has plain linear layers of these names, alike in all but their widths, and a last one."""
-    *firsts, _ = linears = [getattr(module, name, None) for name in (*names, last_name)]
+    linears: list[Any] = [getattr(module, name, None) for name in (*names, last_name)]
     # accelerate moves a hooked layer's weights itself.
     if any(type(linear) not in (torch.nn.Linear, QuantisedLinear) or hasattr(linear, "_hf_hook") for linear in linears):
         return False
-    return len({(type(each), each.in_features, each.bias is None) for each in firsts if each}) == 1
+    return len({(type(each), each.in_features, each.bias is None) for each in linears[:-1]}) == 1

@@ -3,6 +3,7 @@
 import mmap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from tempfile import TemporaryFile
 from typing import Any
@@ -80,32 +81,10 @@ def load_offloaded(source: ModelSource, device: Device, bits: int | None) -> Pre
     else:
         checkpoint.fill(device.torch, skipped=routed)
 
-    def stacked(name: str) -> Any:
-        """A line for each expert: its weight, or the quantised matrices that make it."""
-        if checkpoint is None:
-            return source.random_weight(name, model.get_parameter(name).shape)
-        if not checkpoint.is_quantised(name):
-            return checkpoint.read(name)[name].to(source.dtype)
-        experts = checkpoint.mapped_experts(name)
-        require(experts, f"the expert cache cannot keep {name} in its codes, since transformers rearranges it")
-        return experts
-
-    like, paths = layers[0].weights(0), {name: f"{layers[0].name}.{name}" for name in layers[0].weight_names}
-    coded = {name: stacked(path)[0] for name, path in paths.items() if checkpoint and checkpoint.is_quantised(path)}
-    pieces = None
-    if coded:
-        encoding: Encoding = AsStored(like, source.dtype, coded)
-    elif bits is not None:
-        encoding = Quantised(like, source.dtype, bits)
-    else:
-        require(
-            not (checkpoint and any(map(checkpoint.is_quantised, routed))), "only some layers' experts are quantised"
-        )
-        stored = {checkpoint.dtype(name) if checkpoint else getattr(source.config, "dtype", None) for name in routed}
-        held = device.expert_dtype(layers[0], (stored.pop() if len(stored) == 1 else None) or source.dtype)
-        encoding = Encoding(like, held)
-        pieces = _mapped(checkpoint, layers, encoding.layout()) if checkpoint and not device.gpus else None
-    layout = encoding.layout()
+    stacked = partial(_stacked, source, model, checkpoint)
+    encoding = _encoding(source, device, layers, checkpoint, bits, stacked)
+    layout, is_plain = encoding.layout(), type(encoding) is Encoding
+    pieces = _mapped(checkpoint, layers, layout) if checkpoint and is_plain and not device.gpus else None
     if pieces is None:
         arena = _Arena(device, len(layers) * layers[0].count * sum(like.nbytes for like in layout.values()))
         pieces = [list(map(arena.keep, pieces_of(expert))) for expert in _encoded(stacked, layers, encoding, device)]
@@ -116,6 +95,37 @@ def load_offloaded(source: ModelSource, device: Device, bits: int | None) -> Pre
     )
     model.slow_tier = SlowTier(geometry, encoding, layout, pieces)
     return model
+
+
+def _stacked(source: ModelSource, model: PreTrainedModel, checkpoint: Checkpoint | None, name: str) -> Any:
+    """A line for each expert: its weight, or the quantised matrices that make it."""
+    if checkpoint is None:
+        return source.random_weight(name, model.get_parameter(name).shape)
+    if not checkpoint.is_quantised(name):
+        return checkpoint.read(name)[name].to(source.dtype)
+    experts = checkpoint.mapped_experts(name)
+    require(experts, f"the expert cache cannot keep {name} in its codes, since transformers rearranges it")
+    return experts
+
+
+def _encoding(
+    source: ModelSource,
+    device: Device,
+    layers: list[ExpertLayer],
+    checkpoint: Checkpoint | None,
+    bits: int | None,
+    stacked: Callable[[str], Any],
+) -> Encoding:
+    first, paths = layers[0], [f"{layer.name}.{name}" for layer in layers for name in layer.weight_names]
+    if checkpoint and any(map(checkpoint.is_quantised, paths)):
+        coded = [name for name in first.weight_names if checkpoint.is_quantised(f"{first.name}.{name}")]
+        require(coded, "the expert cache needs the experts of all layers to be quantised, or of none")
+        return AsStored(first.weights(0), source.dtype, {name: stacked(f"{first.name}.{name}")[0] for name in coded})
+    if bits is not None:
+        return Quantised(first.weights(0), source.dtype, bits)
+    stored = {checkpoint.dtype(path) if checkpoint else getattr(source.config, "dtype", None) for path in paths}
+    held = device.expert_dtype(first, (stored.pop() if len(stored) == 1 else None) or source.dtype)
+    return Encoding(first.weights(0), held)
 
 
 def _mapped(checkpoint: Checkpoint, layers: list[ExpertLayer], layout: Tensors) -> list[list[torch.Tensor]] | None:
