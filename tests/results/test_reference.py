@@ -3,17 +3,24 @@ from pathlib import Path
 
 import pytest
 
-from harness import load
+import harness
 
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.real_model
 @pytest.mark.parametrize("sweep", sorted(path.stem for path in (ROOT / "sweeps").glob("*.yaml")))
-def test_every_sweep_has_sound_reference_results(sweep):
+def test_the_reference_results_cover_what_their_sweep_runs_today(sweep, shared_data, monkeypatch):
+    monkeypatch.setenv("HARNESS_DATA", str(shared_data))
     path = ROOT / "results" / "reference" / f"{sweep}.csv"
-    frame = load(path)
-    assert (frame.status == "ok").all()
-    assert (frame[frame.lossless].match_rate.dropna() == 1).all()
-    assert "output_text" not in frame
+    stored, planned = harness.load(path), harness.run(f"sweep={sweep}", "dry_run=true")
+
+    def covered(table):
+        return set(table[["model", "dataset", "method"]].itertuples(index=False, name=None))
+
+    assert covered(stored) == covered(planned)
+    assert set(stored.status) == {"ok"}
+    assert set(stored[stored.lossless].match_rate.dropna()) == {1}
+    assert "output_text" not in stored
     assert not re.search(r"[=,\"]/\w", path.read_text(encoding="utf-8")), "it names a local path"
     assert list(path.parent.glob(f"{sweep}-*.png"))
