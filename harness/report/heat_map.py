@@ -31,7 +31,7 @@ def draw_heat_map(view: View, x: str, down: str, measure: str, appearance: Appea
     for facet in facets:
         require(len(grouped(facet, [x, down])) == len(facet), "several points fall in one cell: choose with --where")
     across = appearance.across(min(len(facets), 3))
-    shape, note = (ceil(len(facets) / across), across), style.footnote(view, rows)
+    shape, note = (ceil(len(facets) / across), across), style.footnote(view, rows, has_bars=False)
     figure, panels = new_sheet(appearance, shape, (3.7, 3.1), view.title(rows), [], note)
     values = [row[measure] for row in rows]
     scale = Normalize(*((0, 100) if measure == "score" else (min(values), max(values))))

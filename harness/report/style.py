@@ -83,7 +83,7 @@ def omissions(rows: list[Row], columns: list[str], hue: list[str]) -> list[str]:
     return notes
 
 
-def footnote(view: View, rows: list[Row], *more: str) -> str:
+def footnote(view: View, rows: list[Row], *more: str, has_bars: bool = True) -> str:
     counts = sorted({row["n"] for row in rows if row.get("n")})
     span = f"{counts[0]}–{counts[-1]}" if len(counts) > 1 else "".join(map(str, counts))
     machines = {row.get("hardware") for row in rows}
@@ -92,7 +92,7 @@ def footnote(view: View, rows: list[Row], *more: str) -> str:
     parts = [
         *more,
         span and f"n = {span}",
-        against_note(view.table) if view.against else "Bars are 95% intervals",
+        against_note(view.table) if view.against else has_bars and "Bars are 95% intervals",
         interleaved and "Speed-ups use baseline times taken beside each point, not the baseline's own run",
         len(machines) == 1 and machines.pop(),
         unfinished and f"Not shown: {unfinished} failed or incomplete",

@@ -4,6 +4,7 @@ from collections import defaultdict
 from itertools import compress
 from typing import Any
 
+from harness.core.backend_config import BACKENDS
 from harness.core.errors import require
 from harness.results.budgets import BUDGETS, on_one_budget
 from harness.results.columns import BASELINE_METHOD, is_workload
@@ -13,6 +14,7 @@ from harness.results.selection import column_of, matching
 from harness.results.table import Table
 
 _HOW_IT_IS_MEASURED = ("interleave", "workload.kl")  # a rival may differ in these
+_NOT_ON_EVERY_BACKEND = frozenset(key for backend in BACKENDS.values() for key in backend.unused_keys)
 
 
 def with_rivals(table: Table, conditions: list[str], chosen: Table) -> Table:
@@ -57,11 +59,15 @@ def _identity(row: Row, table: Table) -> tuple[Any, ...]:
 class _Matcher:
     def __init__(self, table: Table, named: set[str], candidates: list[Row]) -> None:
         free = [name for name in table.settings if not any(_belongs_to(name, one) for one in named)]
-        self._workload = [*table.by, *(name for name in free if is_workload(name) and name not in _HOW_IT_IS_MEASURED)]
+        # Between back ends, a key that one of them lacks is matched as a knob is: only where both have it.
+        workload = {name for name in free if is_workload(name)} - (
+            _NOT_ON_EVERY_BACKEND if "backend" in named else set()
+        )
+        self._workload = [*table.by, *(name for name in free if name in workload and name not in _HOW_IT_IS_MEASURED)]
         if not any(map(is_workload, named)):
             self._workload.append("baseline")  # its id covers the data's content, which no setting shows
         # A point that is named by its id is the rival at every budget.
-        knobs = [] if "point" in named else [name for name in free if not is_workload(name)]
+        knobs = [] if "point" in named else [name for name in free if name not in workload]
         self._knobs = [name for name in knobs if name not in _HOW_IT_IS_MEASURED]
         self._budgets = [] if named & set(BUDGETS) else [name for name in self._knobs if name in BUDGETS]
         self._names_a_method = any(not is_workload(name) and name not in BUDGETS for name in named)

@@ -144,7 +144,7 @@ def test_mxfp4_experts_are_expanded(tiny_model, tmp_path):
         ("tokenizer*", None, {}, "has no tokenizer"),
         ("", None, {"model_type": "t5"}, "no such causal model"),
         ("", None, {"model_type": "new", "auto_map": {"AutoModelForCausalLM": "a.B"}}, "model.trust_remote_code=true"),
-        ("", None, {"quantization_config": {"quant_method": "gptq"}}, "install gptqmodel"),
+        ("", None, {"quantization_config": {"quant_method": "awq"}}, "install gptqmodel"),
         ("", None, {"x": json.loads("[" * 200 + "]" * 200)}, "nested more than 100 levels"),
     ],
 )

@@ -79,3 +79,11 @@ def test_a_method_s_point_is_refused_as_a_baseline(tmp_path):
         parse([str(tmp_path / "runs"), "--baseline", str(rival)])
     with pytest.raises(UserError, match="has the model and workload"):
         parse([str(tmp_path / "runs"), "--baseline", str(tmp_path / "other")])
+
+
+def test_back_ends_meet_though_one_lacks_the_engine_s_keys(tmp_path, capsys):
+    for dtype, speedup in {"float32": 2, "bfloat16": 4}.items():
+        write_point(tmp_path, simulate(8, speedup=speedup), {"backend": "harness", "dtype": dtype})
+    write_point(tmp_path, simulate(8), {"backend": "transformers", "prefill_chunk": None, "compile": None})
+    found = compared(capsys, tmp_path, "--against", "backend=harness", "--columns", "backend,speedup")
+    assert [float(row["speedup"]) for row in found if row["backend"] == "transformers"] == pytest.approx([0.5])

@@ -60,7 +60,7 @@ def multiply(states: torch.Tensor, weights: Codes) -> torch.Tensor:
     (out_size, in_size), states = weights.shape, states.contiguous()
     products, tokens = states.new_empty(*states.shape[:-1], out_size), states.numel() // in_size
     # Few tokens take narrow blocks of outputs, so that there are enough programs to fill the GPU.
-    tile, out_block, in_block, warps = (16, 16, 256, 4) if tokens <= _MOST_FEW_TOKENS else (128, 128, 64, 8)
+    tile, out_block, in_block, warps = (16, 16, 256, 4) if tokens <= _MOST_FEW_TOKENS else (128, 128, 32, 8)
     launch(
         coded_product,
         (-(-out_size // out_block), -(-tokens // tile)),

@@ -175,7 +175,7 @@ def _grouped(
         OUT_SIZE=out_size,
         TILE=tile,
         OUT_BLOCK=out_block,
-        IN_BLOCK=in_bytes // states.itemsize,
+        IN_BLOCK=in_bytes // states.itemsize // (1 if scales is None else 2),  # codes are staged with their scales
         num_warps=warps,
         num_stages=3,
     )

@@ -16,6 +16,7 @@ KERNELS = {
     "packed": ATTENTION,
     "llama3_layer": {"rotate_heads": 1, "add_and_normalise": 1, "gate_halves": 1},
     "nf4": {"coded_product": 2},
+    "nf4_experts": {"grouped_product": 4},
     "qwen_experts": {"grouped_product": 4},
 }
 
