@@ -6,6 +6,7 @@ from itertools import cycle, islice
 from typing import Any
 
 from harness.core.dataset import Loaded, Sample
+from harness.core.errors import require
 from harness.data.files import UTF8
 from harness.data.rows import read_rows
 from harness.data.selection import samples_digest
@@ -57,6 +58,19 @@ def prompt_tokens(tokenizer: Any, text: str, answer_prefix: str = "") -> int:
         text += "\n"
     encoded = tokenizer(text + answer_prefix, add_special_tokens=not tokenizer.chat_template, verbose=False)
     return len(encoded["input_ids"])
+
+
+def fitted_context(
+    context: Callable[[int], str], question: str, tokenizer: Any, length: int, guess: int, essentials: str
+) -> str:
+    """The longest `context(units)` whose prompt is within `length`. `essentials` names all that is not filler."""
+
+    def tokens(units: int) -> int:
+        return prompt_tokens(tokenizer, context(units) + question)
+
+    bare = tokens(0)
+    require(bare <= length, f"dataset.length={length} is too short: {essentials} take {bare}")
+    return context(most_that_fits(tokens, length, guess))
 
 
 def most_that_fits(tokens: Callable[[int], int], length: int, guess: int) -> int:

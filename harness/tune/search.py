@@ -152,9 +152,11 @@ class Search:
         Ahead of them all goes any that clearly beat the first on fewer samples, but had no time to go further.
         """
         furthest = self.furthest()
-        stages = reversed(range(len(self._counts)))
         found = [
-            (stage, *item) for stage in stages for item in self._qualified_at(stage) if item[1] is furthest[item[0]]
+            (stage, setting, measured)
+            for stage in reversed(range(len(self._counts)))
+            for setting, measured in self._qualified_at(stage)
+            if measured is furthest[setting]
         ]
 
         def clearly_beat_first(stage: int, measured: Measured) -> bool:

@@ -8,7 +8,7 @@ from harness.core.dataset import Loaded, Sample
 from harness.core.digest import derived_seed
 from harness.core.errors import require
 from harness.core.registry import register
-from harness.data.haystack import most_that_fits, prompt_tokens
+from harness.data.haystack import fitted_context
 from harness.data.scoring import Rescorable
 
 _VERSION = 1  # of the wording below
@@ -55,14 +55,9 @@ class Lines(Rescorable):
             at = round(depth * lines)
             return "".join([*others[:at], asked, *others[at:lines]])
 
-        def tokens(lines: int) -> int:
-            return prompt_tokens(tokenizer, context(lines) + question)
-
-        bare = tokens(0)
-        require(bare <= self.length, f"dataset.length={self.length} is too short: a line and the question take {bare}")
         return Sample(
             id=str(index),
-            context=context(most_that_fits(tokens, self.length, guess=len(others))),
+            context=fitted_context(context, question, tokenizer, self.length, len(others), "a line and the question"),
             question=question,
             answers=(str(numbers[0]),),
             category=f"fifth {int(depth * 5) + 1}",

@@ -8,15 +8,7 @@ from harness.core.dataset import Loaded, Sample
 from harness.core.digest import derived_seed
 from harness.core.errors import require
 from harness.core.registry import register
-from harness.data.haystack import (
-    MOST_TOKENS,
-    filler_digest,
-    filler_words,
-    most_that_fits,
-    prompt_tokens,
-    read_filler,
-    sentence_start,
-)
+from harness.data.haystack import MOST_TOKENS, filler_digest, filler_words, fitted_context, read_filler, sentence_start
 from harness.data.scoring import Rescorable
 
 _VERSION = 1  # of the wording below
@@ -71,14 +63,9 @@ class Needle(Rescorable):
             at = sentence_start(filler[:words], round(depth * words))
             return " ".join([*filler[:at], needle, *filler[at:words]]) + "\n\n"
 
-        def tokens(words: int) -> int:
-            return prompt_tokens(tokenizer, context(words) + question)
-
-        bare = tokens(0)
-        require(bare <= self.length, f"dataset.length={self.length} is too short: the needle and question take {bare}")
         return Sample(
             id=str(index),
-            context=context(most_that_fits(tokens, self.length, guess=len(filler))),
+            context=fitted_context(context, question, tokenizer, self.length, len(filler), "the needle and question"),
             question=question,
             answers=(code,),
             category=f"depth {depth:.2f}",
