@@ -65,6 +65,11 @@ def test_each_refusal_names_its_remedy_before_any_weights_are_fetched(hub, pytho
     assert "has no safetensors weights" in python("-c", PLANNER, "model.id=lab/converted")
 
 
+def test_a_mirror_that_lists_no_trees_serves_a_model(hub, python):
+    hub.lists_trees = False
+    assert json.loads(python("-c", PLANNER, "model.id=lab/tiny")) == [FIRST]
+
+
 def test_a_rate_limit_falls_back_to_the_cached_revision(hub, python):
     python("-c", PLANNER, "model.id=lab/tiny")
     hub.commit, hub.rate_limited = SECOND, True

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 from typing import Literal
@@ -30,6 +30,7 @@ class Repository:
     id: str
     kind: Kind
     commit: str
+    revision: str | None = field(default=None, compare=False)  # as it was asked for
 
     @classmethod
     def at(cls, repo_id: str, kind: Kind, revision: str | None) -> "Repository":
@@ -37,14 +38,17 @@ class Repository:
         found = _commit(repo_id, kind, revision)
         if isinstance(found, UserError):
             raise found
-        return cls(repo_id, kind, found)
+        return cls(repo_id, kind, found, revision)
 
     def names(self) -> list[str]:
         """The paths of all its files."""
-        from huggingface_hub import list_repo_files
+        from huggingface_hub import list_repo_files, model_info
 
         def ask() -> list[str]:
             with explained(self.id, self.kind):
+                # Mirrors serve a model's description, which names its files, more often than the tree of a commit.
+                if self.kind == "model" and (info := model_info(self.id, revision=self.revision)).sha == self.commit:
+                    return [file.rfilename for file in info.siblings or ()]
                 return list_repo_files(self.id, repo_type=self.kind, revision=self.commit)
 
         try:

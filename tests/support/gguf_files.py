@@ -1,15 +1,15 @@
 """Writes SmolLM2 as a float32 GGUF file, since packaged builds of llama.cpp come without its converter."""
 
 import json
-from pathlib import Path
 
 import gguf
-from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
+
+from harness.core.pretrained.files import ModelFiles
 
 
 def write_smollm2(model_id, path):
-    folder = Path(snapshot_download(model_id, allow_patterns=["config.json", "tokenizer.json", "model.safetensors"]))
+    folder = ModelFiles(model_id).download_weights()
     config = json.loads((folder / "config.json").read_text())
     writer = gguf.GGUFWriter(path, "llama")
     _add_shape(writer, config)

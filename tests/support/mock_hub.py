@@ -22,6 +22,7 @@ class MockHub(ThreadingHTTPServer):
         self.gated = set()
         self.plain = {}  # files at the top of the server, outside any repository
         self.rate_limited = False
+        self.lists_trees = True  # some mirrors do not
         self.asked = []
 
     def environment(self, folder, **variables):
@@ -90,6 +91,8 @@ class _Handler(BaseHTTPRequestHandler):
         files = hub.repositories[repo] | (hub.conversions[repo] if revision == CONVERTED else {})
         if action == "resolve":
             return self._file(files, "/".join(rest[2:]))
+        if action == "tree" and not hub.lists_trees:
+            raise _Refusal(404, None)
         if action in ("tree", "paths-info"):
             return self._tree(
                 files, "/".join(rest[2:]), action == "paths-info" or "recursive=true" in self.path.lower()
