@@ -59,10 +59,9 @@ def _identity(row: Row, table: Table) -> tuple[Any, ...]:
 class _Matcher:
     def __init__(self, table: Table, named: set[str], candidates: list[Row]) -> None:
         free = [name for name in table.settings if not any(_belongs_to(name, one) for one in named)]
-        # Between back ends, a key that one of them lacks is matched as a knob is: only where both have it.
-        workload = {name for name in free if is_workload(name)} - (
-            _NOT_ON_EVERY_BACKEND if "backend" in named else set()
-        )
+        workload = set(filter(is_workload, free))
+        if "backend" in named:  # a key that a back end lacks is matched as a knob is: only where both have it
+            workload -= _NOT_ON_EVERY_BACKEND
         self._workload = [*table.by, *(name for name in free if name in workload and name not in _HOW_IT_IS_MEASURED)]
         if not any(map(is_workload, named)):
             self._workload.append("baseline")  # its id covers the data's content, which no setting shows

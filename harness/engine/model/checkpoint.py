@@ -63,9 +63,7 @@ class Checkpoint:
         absent = set(wanted).difference(loaded, skipped)
         model.tie_weights(missing_keys=absent)
         require(not absent, f"the checkpoint lacks {len(absent)} weights: {sorted(absent)[:3]}")
-        for module in model.modules():
-            for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, buffer.to(device))
+        move_buffers(model, device)
         return model
 
     def dtype(self, name: str) -> torch.dtype | None:
@@ -120,6 +118,13 @@ class Checkpoint:
     def _check(self, name: str, shape: Sequence[int]) -> None:
         found, wanted = list(shape), list(self._shapes[name])
         require(found == wanted, f"{name} is {found} in the checkpoint in {self._folder}, but {wanted} by its config")
+
+
+def move_buffers(model: torch.nn.Module, device: torch.device) -> None:
+    """`model.to` would also move the parameters that are to stay on the meta device, and fail."""
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device))
 
 
 def _mapped_tensors(folder: Path) -> dict[str, torch.Tensor]:

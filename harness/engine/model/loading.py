@@ -22,7 +22,7 @@ from harness.core.pretrained.architectures import is_wrapper
 from harness.core.pretrained.files import ModelFiles
 from harness.engine.device import Device
 from harness.engine.model import lora
-from harness.engine.model.checkpoint import Checkpoint
+from harness.engine.model.checkpoint import Checkpoint, move_buffers
 
 # Where multimodal checkpoints, old and new, keep the weights of their text model.
 _TEXT_MODEL_KEYS = {
@@ -134,9 +134,7 @@ class ModelSource:
         shapes = {name: weight.shape for name, weight in model.named_parameters() if not skip(name)}
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             list(pool.map(fill, shapes, shapes.values()))
-        for module in model.modules():
-            for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, buffer.to(device.torch))
+        move_buffers(model, device.torch)
         model.tie_weights()
         return model
 

@@ -9,6 +9,7 @@ import torch
 
 from harness.core.errors import require
 
+_GPTQ_PARTS = ("qweight", "qzeros", "scales", "g_idx")
 _FP4_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _MXFP4_EXPONENT_BIAS = 127
 
@@ -78,29 +79,32 @@ Stored = torch.Tensor | StoredMatrix
 
 def with_matrices(tensors: Mapping[str, torch.Tensor], quantisation: Mapping[str, Any]) -> dict[str, Stored]:
     """A checkpoint's tensors, and each quantised matrix under the name that its plain weight would have."""
-    found: dict[str, Stored] = dict(tensors)
-    for key in tensors:
-        if quantisation.get("quant_method") == "gptq" and key.endswith(".qweight"):
-            found[key.removesuffix("qweight") + "weight"] = _gptq(tensors, key.removesuffix(".qweight"), quantisation)
-        elif quantisation.get("quant_method") == "mxfp4" and key.endswith("_blocks"):
-            found[key.removesuffix("_blocks")] = _mxfp4(tensors, key.removesuffix("_blocks"))
-        else:
-            continue
-        for part in (".qweight", ".qzeros", ".scales", ".g_idx", "_blocks", "_scales"):
-            found.pop(key.removesuffix(".qweight").removesuffix("_blocks") + part, None)
-    return found
+    matrices: dict[str, Stored] = {}
+    parts: set[str] = set()
+    if quantisation.get("quant_method") == "gptq":
+        layers = _stems(tensors, ".qweight")
+        matrices = {f"{layer}.weight": _gptq(tensors, layer, quantisation) for layer in layers}
+        parts = {f"{layer}.{part}" for layer in layers for part in _GPTQ_PARTS}
+    elif quantisation.get("quant_method") == "mxfp4":
+        matrices = {name: _mxfp4(tensors, name) for name in _stems(tensors, "_blocks")}
+        parts = {f"{name}_{part}" for name in matrices for part in ("blocks", "scales")}
+    return {key: tensor for key, tensor in tensors.items() if key not in parts} | matrices
+
+
+def _stems(tensors: Mapping[str, torch.Tensor], ending: str) -> list[str]:
+    return [key.removesuffix(ending) for key in tensors if key.endswith(ending)]
 
 
 def _gptq(tensors: Mapping[str, torch.Tensor], layer: str, quantisation: Mapping[str, Any]) -> Gptq:
-    names, bits = ("qweight", "qzeros", "scales", "g_idx"), quantisation["bits"]
-    parts = {name: tensors[f"{layer}.{name}"] for name in names if f"{layer}.{name}" in tensors}
+    bits = quantisation["bits"]
+    parts = {name: tensors[f"{layer}.{name}"] for name in _GPTQ_PARTS if f"{layer}.{name}" in tensors}
     require(parts.keys() >= {"qzeros", "scales"}, f"the checkpoint lacks the zeros or the scales of {layer}")
     matrix = Gptq(parts, bits, zero_offset=int(quantisation.get("checkpoint_format") != "gptq_v2"))
     (outputs, inputs), groups = matrix.shape, len(parts["scales"])
     if "g_idx" not in parts:
         size = quantisation.get("group_size", -1)
         parts["g_idx"] = torch.arange(inputs, dtype=torch.int32) // (size if size > 0 else inputs)
-    shapes = [parts[name].shape for name in names[1:]]
+    shapes = [parts[name].shape for name in _GPTQ_PARTS[1:]]
     fits = shapes == [(groups, outputs * bits // 32), (groups, outputs), (inputs,)]
     in_range = 0 <= parts["g_idx"].min() <= parts["g_idx"].max() < groups
     require(fits and in_range, f"the tensors of {layer} are not those of GPTQ in {bits} bits, as config.json says")
