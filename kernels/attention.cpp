@@ -52,6 +52,14 @@ void attend(const std::vector<Head>& heads, const Pass& pass) {
     }
 }
 
+// All the layers of a pass, for a decoder that runs with no Python between them.
+struct Layers {
+    const Pass* pass;
+    const Rule* const* rules;
+    const Layer* const* stores;
+    int64_t query_heads, kv_heads;
+};
+
 }  // namespace
 
 // Returns 1, having touched nothing, if the tables or the feeds point outside their memory.
@@ -71,4 +79,14 @@ extern "C" int store_and_attend(const Call* call) {
     }
     attend(heads, pass);
     return 0;
+}
+
+// As above. A token's line of `projected` has its queries, keys and values side by side.
+extern "C" int attend_layer(const Layers* layers, int64_t index, const Element* projected, float* mixed) {
+    const int64_t keys = layers->query_heads * kKeySize, values = keys + layers->kv_heads * kKeySize;
+    const int64_t line = values + layers->kv_heads * kValueSize;
+    const Call call = {layers->pass, layers->rules[index], layers->stores[index],
+                       {projected, kKeySize, line}, {projected + keys, kKeySize, line}, {projected + values, kValueSize, line},
+                       mixed, layers->query_heads, layers->kv_heads};
+    return store_and_attend(&call);
 }

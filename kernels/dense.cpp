@@ -1,4 +1,5 @@
 // The dense parts of a float32 model. harness/engine/cpu/blocks.py fills the Layer.
+#include "amx_linear.h"
 #include "elementwise.h"
 #include "packed_linear.h"
 
@@ -40,6 +41,29 @@ void after_attention(const Layer& layer, const float* hidden, const float* mixed
     add_scaled(output, normed, layer.residual_multiplier, output, rows, size, threads);
 }
 
+// `attend_layer` in attention.cpp, with its first argument.
+struct Attention {
+    int (*attend)(const void* layers, int64_t index, const float* projected, float* mixed);
+    const void* layers;
+};
+
+// Dense layers of one shape, one after another, in place. Returns 1 if attention refuses a layer.
+template <typename Weight>
+int decoder(const Layer* layers, int64_t count, const Attention& attention, float* hidden, const float* cosines,
+            const float* sines, int64_t rows, int64_t threads) {
+    const int64_t size = layers->size, head_floats = rows * layers->head_size;
+    const AlignedFloats projected((layers->query_heads + 2 * layers->kv_heads) * head_floats);
+    const AlignedFloats mixed(layers->query_heads * head_floats), normed(rows * size), spare(rows * size);
+    float *input = hidden, *output = spare.data;
+    for (int64_t index = 0; index < count; ++index, std::swap(input, output)) {
+        before_attention<Weight>(layers[index], input, cosines, sines, projected.data, rows, threads);
+        if (attention.attend(attention.layers, index, projected.data, mixed.data)) return 1;
+        after_attention<Weight>(layers[index], input, mixed.data, output, normed.data, rows, threads);
+    }
+    if (input != hidden) std::copy_n(input, rows * size, hidden);
+    return 0;
+}
+
 }  // namespace
 
 extern "C" void rms_norm(const float* states, const float* weight, float* output, int64_t rows, int64_t size,
@@ -63,6 +87,10 @@ extern "C" void rms_norm(const float* states, const float* weight, float* output
     extern "C" void after_attention_##type(const Layer* layer, const float* hidden, const float* mixed,             \
                                            float* output, float* normed, int64_t rows, int64_t threads) {           \
         after_attention<Weight>(*layer, hidden, mixed, output, normed, rows, threads);                              \
+    }                                                                                                               \
+    extern "C" int decoder_##type(const Layer* layers, int64_t count, const Attention* attention, float* hidden,    \
+                                  const float* cosines, const float* sines, int64_t rows, int64_t threads) {        \
+        return decoder<Weight>(layers, count, *attention, hidden, cosines, sines, rows, threads);                   \
     }
 
 static_assert(sizeof(Layer) == 15 * 8);
@@ -71,3 +99,10 @@ EXPORT(bfloat16, BFloat16)
 EXPORT(float16, Float16)
 EXPORT(int8, CodeBlock<Int8>)
 EXPORT(nf4, CodeBlock<Nf4>)
+
+#if defined(HAS_AMX)
+EXPORT(amx, amx::Weights)
+extern "C" bool enable_amx() { return amx::request(); }
+#else
+extern "C" bool enable_amx() { return false; }
+#endif

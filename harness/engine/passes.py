@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar
 
 import torch
 
-from harness.engine.attention import Attention, AttentionRule
+from harness.engine.attention import AttendLayer, Attention, AttentionRule
 from harness.engine.kv.layout import Feed
 from harness.engine.kv.store import KVStore
 
@@ -97,7 +97,7 @@ class PassCall(ModelCall):
         after_layer: AfterLayer | None,
         keeps_queries: bool,
     ) -> None:
-        self._current, self._layers, self._attention = current, layers, attention
+        self._current, self.layers, self._attention = current, layers, attention
         self.rewind()
         self._wanted, self._after_layer, self._keeps_queries = wanted, after_layer, keeps_queries
         self.is_plain = wanted is None and after_layer is None and not keeps_queries
@@ -108,7 +108,12 @@ class PassCall(ModelCall):
 
     def rewind(self) -> None:
         """The next call is the first layer's."""
-        self._remaining = iter(self._layers)
+        self._remaining = iter(self.layers)
+
+    @property
+    def unobserved_attention(self) -> AttendLayer | None:
+        """The pass's attention, unless something must see its layers one by one."""
+        return None if self._after_layer or self._keeps_queries else self._attend
 
     def attend(
         self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, rule: object = None

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from harness.core.native import compiler
 from harness.core.paths import shipped
 from harness.engine import Device, Feed, Routing
+from harness.engine.cpu.attention import PassAttention
 from harness.engine.cpu.linear import PackedLinear, plain_linear
 from harness.engine.cpu.linear_kernel import PanelWeights, unpacked_product
 from tests.support.running import load_engine, needs_x86, random_prompt, stock_model
@@ -29,16 +30,40 @@ def test_every_path_gives_the_product(inputs, outputs, rows, bias):
 
 @needs_x86
 @pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 7, 18, 19, 200])
-@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32])
-def test_weights_are_held_in_16_bits_only_where_no_bit_of_the_result_changes(stored, rows):
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
+def test_widening_16_bit_weights_changes_no_bit_of_the_result(stored, rows):
     torch.manual_seed(rows)
-    weight, states = torch.randn(70, 150).to(stored).float(), torch.randn(rows, 150)
-    narrow = PanelWeights.suiting(weight)
-    assert narrow.itemsize == stored.itemsize
-    assert narrow.unpacked().equal(weight)
-    wide = PanelWeights.suiting(torch.cat([weight, torch.full((1, 150), 1 / 3)]))
-    assert wide.itemsize == 4
-    assert narrow.product(states).equal(torch.cat([wide.product(row[None])[:, :-1] for row in states]))
+    weight, states = torch.randn(70, 150).to(stored), torch.randn(rows, 150)
+    wide = PanelWeights(weight.float())
+    assert PanelWeights(weight).product(states).equal(torch.cat([wide.product(row[None]) for row in states]))
+
+
+@needs_x86
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32])
+def test_weights_are_held_in_16_bits_only_where_that_is_exact(stored):
+    weight = torch.randn(70, 150, generator=torch.Generator().manual_seed(0)).to(stored).float()
+    held = PanelWeights.suiting(weight)
+    assert held.itemsize == stored.itemsize and held.unpacked().equal(weight)
+    assert PanelWeights.suiting(torch.cat([weight, torch.full((1, 150), 1 / 3)])).itemsize == 4
+
+
+@needs_x86
+@settings(max_examples=40)
+@given(inputs=SIZES, outputs=SIZES, rows=st.one_of(st.integers(1, 70), st.integers(180, 400)))
+def test_bfloat16_weights_give_a_row_the_same_float32_product_in_any_company(inputs, outputs, rows):
+    """On Intel's matrix unit, where the processor has one."""
+    torch.manual_seed(0)
+    weight, states = torch.randn(outputs, inputs).bfloat16().float(), torch.randn(rows, inputs)
+    held = PanelWeights.suiting(weight)
+    product, magnitudes = held.product(states), states.abs() @ weight.abs().T
+    assert ((product - states.double() @ weight.double().T).abs() <= 2**-21 * magnitudes).all()
+    assert product[-1:].equal(held.product(states[-1:])) and product[:5].equal(held.product(states[:5]))
+
+
+@needs_x86
+def test_bfloat16_weights_read_every_bit_of_the_states():
+    states = torch.randn(40, 100) * 10.0 ** torch.arange(-20, 20)[:, None]
+    assert PanelWeights.suiting(torch.eye(100)).product(states).equal(states)
 
 
 def test_states_of_another_width_are_refused():
@@ -97,6 +122,24 @@ def test_a_hook_inside_a_fused_module_still_runs(tiny_model):
     assert seen == [9, 9]
 
 
+@needs_x86
+@pytest.mark.parametrize("family", ["llama", "qwen2", "mistral"])
+@pytest.mark.parametrize("layers", [2, 3])
+def test_a_decoder_in_one_call_gives_the_bits_of_its_layers_one_by_one(tiny_model, family, layers, monkeypatch):
+    engine, calls, attend = load_engine(tiny_model(family, num_hidden_layers=layers)), [], PassAttention.__call__
+    monkeypatch.setattr(PassAttention, "__call__", lambda *given: calls.append(given[1]) or attend(*given))
+    passes = [Feed(0, random_prompt(70)), Feed(1, [1, 2])], [Feed(0, [3]), Feed(1, [4, 5, 6], parents=[-1, 0, 0])]
+
+    def logits():
+        store = engine.new_store([0, 0])
+        return torch.cat([engine.forward(store, feeds, logits="all").logits for feeds in passes])
+
+    whole = logits()
+    assert not calls
+    engine.model.model.layers[1].register_forward_pre_hook(lambda *_: None)
+    assert logits().equal(whole) and calls == [*range(layers)] * 2
+
+
 @pytest.mark.parametrize("part", ["mlp", "mlp.down_proj", "self_attn.o_proj"])
 @pytest.mark.parametrize("replaced", [True, False])
 def test_a_part_that_a_method_replaces_or_patches_is_used(tiny_model, part, replaced):
@@ -127,8 +170,8 @@ def test_only_a_swiglu_expert_is_run_as_one(tiny_model, activation, fused):
 
 @needs_x86
 @pytest.mark.parametrize("source", ["dense.cpp", "experts.cpp", "attention.cpp"])
-def test_the_kernels_compile_for_the_width_that_this_processor_does_not_use(source, tmp_path):
-    other = "haswell" if torch.backends.cpu.get_cpu_capability() == "AVX512" else "skylake-avx512"
+@pytest.mark.parametrize("other", ["haswell", "sapphirerapids"])
+def test_the_kernels_compile_for_other_processors(source, other, tmp_path):
     flags = ["-std=c++17", "-O1", f"-march={other}", "-fopenmp", "-c", "-o", tmp_path / "kernel.o"]
     flags += ["-DELEMENT=BFloat16", "-DKEY_SIZE=64", "-DVALUE_SIZE=64"]
     done = subprocess.run([*compiler(), *flags, shipped("kernels") / source], capture_output=True, text=True)

@@ -1,9 +1,8 @@
-"""Binds the CPU's attention kernels. kernels/attention_call.h declares the structs that are packed here."""
+"""Binds the CPU's attention kernels. The structs that are packed here are declared in kernels/attention*."""
 
 import ctypes
 import struct
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -15,9 +14,11 @@ from harness.engine.cpu import moves
 from harness.engine.kv.block import KVShape
 from harness.engine.kv.layout import PassLayout
 from harness.engine.kv.tables import PageTables
+from harness.engine.passes import AttentionLayer
 
 _ELEMENTS = {torch.float32: "float", torch.bfloat16: "BFloat16", torch.float16: "Float16"}
 _CALL, _LAYER, _PASS, _RULE = (struct.Struct(fields) for fields in ("15q", "18q", "7q", "3q2d"))
+_LAYERS, _CALLBACK = struct.Struct("5q"), struct.Struct("2q")
 _NO_TENSOR = (0, 0, 0)
 
 
@@ -36,45 +37,73 @@ class NativeAttention(Attention):
     move_forward = staticmethod(moves.move_forward)
 
     def __init__(self, shapes: Sequence[KVShape], dtype: torch.dtype) -> None:
-        self._kernels = [_kernel(shape, dtype) for shape in shapes]
+        self._libraries = [_library(shape, dtype) for shape in shapes]
         self._rules: WeakKeyDictionary[AttentionRule, _Struct] = WeakKeyDictionary()
 
     def bind(self, tables: PageTables, layout: PassLayout) -> AttendLayer:
+        return PassAttention(self._libraries, self._rules, tables, layout)
+
+
+class PassAttention:
+    """The attention of one pass."""
+
+    def __init__(
+        self,
+        libraries: Sequence[ctypes.CDLL],
+        rules: WeakKeyDictionary[AttentionRule, _Struct],
+        tables: PageTables,
+        layout: PassLayout,
+    ) -> None:
+        self._libraries, self._rules, self._tables, self._tokens = libraries, rules, tables, len(layout.positions)
         arrays = np.array(layout.feeds, np.int32), layout.positions, layout.nodes
         fields = *(array.ctypes.data for array in arrays), *map(len, arrays), torch.get_num_threads()
-        return partial(self._attend, tables, _Struct(_PASS.pack(*fields), arrays), len(layout.positions))
+        self._pass = _Struct(_PASS.pack(*fields), arrays)
 
-    def _attend(
+    def __call__(
         self,
-        tables: PageTables,
-        current: _Struct,
-        tokens: int,
         layer: int,
         rule: AttentionRule,
         queries: torch.Tensor,
         keys: torch.Tensor | None,
         values: torch.Tensor | None,
     ) -> torch.Tensor:
-        shape, dtype, heads = tables.shapes[layer], tables.dtype, queries.shape[1]
-        if rule not in self._rules:
-            self._rules[rule] = _rule(rule, heads)
+        shape, dtype, heads, tokens = self._tables.shapes[layer], self._tables.dtype, queries.shape[1], self._tokens
         _queries, query_fields = _tensor(queries, (1, heads, tokens, shape.key_size), dtype)
         _keys, key_fields = _tensor(keys, (1, shape.heads, tokens, shape.key_size), dtype)
         _values, value_fields = _tensor(values, (1, shape.heads, tokens, shape.value_size), dtype)
         output = torch.empty(1, tokens, heads, shape.value_size, dtype=torch.float32)
-        pages = tables.derived(("cpu", layer), lambda: _layer(tables, layer))
-        structs = current.address, self._rules[rule].address, pages.address
+        structs = self._pass.address, self._rule_address(rule, heads), self._layer_address(layer)
         call = _CALL.pack(*structs, *query_fields, *key_fields, *value_fields, output.data_ptr(), heads, shape.heads)
-        if self._kernels[layer](call):
+        if self._libraries[layer].store_and_attend(call):
             raise RuntimeError(f"the KV store's tables for layer {layer} do not match the pass")
         return output if dtype == torch.float32 else output.to(dtype)
 
+    def for_decoder(self, layers: Sequence[AttentionLayer], key_shape: tuple[int, int, int]) -> _Struct:
+        """`Attention` in kernels/dense.cpp, for layers that each compute keys as [packed tokens, heads, size]."""
+        shape = self._tables.shapes[0]
+        if key_shape != (wanted := (self._tokens, shape.heads, shape.key_size)):
+            raise RuntimeError(f"attention was given keys of shape {key_shape} in place of {wanted}")
+        rules = np.array([self._rule_address(layer.rule, layer.query_heads) for layer in layers], np.int64)
+        stores = self._tables.derived("cpu layers", lambda: np.array([*map(self._layer_address, range(len(layers)))]))
+        heads = layers[0].query_heads, shape.heads
+        described = _Struct(_LAYERS.pack(self._pass.address, rules.ctypes.data, stores.ctypes.data, *heads))
+        function = ctypes.cast(self._libraries[0].attend_layer, ctypes.c_void_p).value
+        return _Struct(_CALLBACK.pack(function, described.address), described, rules)
 
-def _kernel(shape: KVShape, dtype: torch.dtype) -> Callable[[bytes], int]:
+    def _rule_address(self, rule: AttentionRule, heads: int) -> int:
+        if rule not in self._rules:
+            self._rules[rule] = _rule(rule, heads)
+        return self._rules[rule].address
+
+    def _layer_address(self, layer: int) -> int:
+        return self._tables.derived(("cpu", layer), lambda: _layer(self._tables, layer)).address
+
+
+def _library(shape: KVShape, dtype: torch.dtype) -> ctypes.CDLL:
     sizes = f"-DKEY_SIZE={shape.key_size}", f"-DVALUE_SIZE={shape.value_size}"
-    function = load_library("attention.cpp", [f"-DELEMENT={_ELEMENTS[dtype]}", *sizes]).store_and_attend
-    function.argtypes, function.restype = [ctypes.c_char_p], ctypes.c_int
-    return function
+    library = load_library("attention.cpp", [f"-DELEMENT={_ELEMENTS[dtype]}", *sizes])
+    library.store_and_attend.argtypes = [ctypes.c_char_p]
+    return library
 
 
 def _tensor(

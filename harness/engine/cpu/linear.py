@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from harness.engine.cpu.linear_kernel import CodedPanels, PanelWeights, has_panel_kernels, unpacked_product
+from harness.engine.model.blocks import GATE_UP, QKV
 from harness.engine.model.codes import Codes, QuantisedLinear
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
@@ -19,7 +20,6 @@ _TYPICAL_ROWS = 4
 _KEPT_SHAPES = 160
 _TILE_TOKENS = 384
 _COMMON_ROWS = (1, 2, 3, 4, 6, *range(8, 32, 4), *range(32, 64, 8), *range(64, 128, 16), *range(128, 257, 32))
-_SIBLING_NAMES = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 _ROUTER_NAMES = {"gate", "router"}  # models read these layers' weights directly
 _numbers = count()  # not addresses: equal numbers in every process let the compiler reuse its cache
 
@@ -165,7 +165,7 @@ def prepack_linears(model: torch.nn.Module) -> None:
         if _ROUTER_NAMES & set(path.split(".")):
             continue
         linears: dict[str, Any] = {name: child for name, child in parent.named_children() if _can_prepack(name, child)}
-        for names in _SIBLING_NAMES:
+        for names in (QKV, GATE_UP):
             group = [linears[name] for name in names if name in linears]
             if len(group) == len(names) and len({(each.in_features, each.bias is None) for each in group}) == 1:
                 siblings = _Siblings(PackedLinear(*(linears.pop(name) for name in names)))

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from functools import cache
 from math import prod
 from typing import Any
 
@@ -12,6 +13,7 @@ from harness.engine.cpu import huge_pages, x86
 from harness.engine.model.codes import Codes, in_bytes
 
 _PANEL = 64
+_TILE_INPUTS, _TILE_OUTPUTS = 32, 16  # as in kernels/amx_linear.h
 _MOST_UNPACKED_ROWS = 64  # past this, oneDNN is as fast
 
 
@@ -21,6 +23,13 @@ def _function(source: str, name: str, tensors: int = 3, sizes: int = 4) -> Calla
 
 def has_panel_kernels() -> bool:
     return _function("dense.cpp", "linear_float32") is not None
+
+
+@cache
+def has_amx() -> bool:
+    """Whether Intel's matrix unit is there, the compiler knows it, and the system lets this process use it."""
+    enable = x86.kernel("dense.cpp", "enable_amx", (), ctypes.c_bool)
+    return enable is not None and enable()
 
 
 def unpacked_product(states: torch.Tensor, weight: torch.Tensor) -> torch.Tensor | None:
@@ -45,7 +54,10 @@ class PanelWeights:
 
     @classmethod
     def suiting(cls, weight: torch.Tensor) -> "PanelWeights | None":
-        return cls(narrowest(weight)) if has_panel_kernels() else None
+        if not has_panel_kernels():
+            return None
+        weight = narrowest(weight)
+        return AmxPanels(weight) if weight.dtype == torch.bfloat16 and has_amx() else cls(weight)
 
     def _hold(self, panels: torch.Tensor, shape: Sequence[int], type_name: str) -> None:
         (self.outputs, self.inputs), self.type_name, self.itemsize = shape, type_name, panels.itemsize
@@ -75,6 +87,19 @@ class PanelWeights:
         if inputs != self.inputs or states.dtype != torch.float32 or not states.is_cpu:
             raise RuntimeError(f"expected rows of {self.inputs} float32 values on the CPU")
         return states.contiguous(), states.new_empty(*leading, outputs), prod(leading)
+
+
+class AmxPanels(PanelWeights):
+    """bfloat16 weights as [panels, steps of inputs, 2 tiles, pairs of inputs, outputs, 2 inputs]."""
+
+    def __init__(self, weight: torch.Tensor) -> None:
+        padded = F.pad(weight, (0, -weight.shape[1] % _TILE_INPUTS, 0, -len(weight) % (2 * _TILE_OUTPUTS)))
+        cut = padded.unflatten(1, (-1, _TILE_INPUTS // 2, 2)).unflatten(0, (-1, 2, _TILE_OUTPUTS))
+        self._hold(cut.permute(0, 3, 1, 4, 2, 5), weight.shape, "amx")
+
+    def unpacked(self) -> torch.Tensor:
+        padded = self._panels.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(0, 2)
+        return padded[: self.outputs, : self.inputs].float()
 
 
 class CodedPanels(PanelWeights):

@@ -7,12 +7,10 @@ import torch
 import torch.nn.functional as F
 
 from harness.engine.cuda import block_kernels
-from harness.engine.model.blocks import FusedLayer, FusedMlp, feed_forward, is_plain_layer, is_swiglu
+from harness.engine.model.blocks import GATE_UP, QKV, FusedLayer, FusedMlp, feed_forward, is_plain_layer, is_swiglu
 from harness.engine.model.codes import Codes, QuantisedLinear
 from harness.engine.model.norms import FusedNorm
 from harness.engine.passes import PassCall
-
-_QKV, _GATE_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 
 
 @torch.no_grad()
@@ -20,10 +18,10 @@ def fuse_blocks(model: Any, device: torch.device) -> None:
     """For a model whose norms are fused. Raises, with the model unchanged, if the kernels fail on this GPU."""
     block_kernels.check(like := torch.empty(0, dtype=model.dtype, device=device))
     for module in model.modules():
-        if type(module).__name__.endswith("MLP") and _can_join(module, _GATE_UP, "down_proj"):
+        if type(module).__name__.endswith("MLP") and _can_join(module, GATE_UP, "down_proj"):
             if is_swiglu(module, module.gate_proj.in_features, like):
                 module.forward = _Mlp(module)
-        elif is_plain_layer(module, FusedNorm) and _can_join(module.self_attn, _QKV, "o_proj"):
+        elif is_plain_layer(module, FusedNorm) and _can_join(module.self_attn, QKV, "o_proj"):
             module.forward = _Layer(module)
 
 
@@ -67,7 +65,7 @@ def _joined(module: Any, names: Sequence[str]) -> Callable[[torch.Tensor], torch
 class _Mlp(FusedMlp):
     def __init__(self, module: Any) -> None:
         super().__init__(module)
-        self._gate_up, self._down = _joined(module, _GATE_UP), module.down_proj
+        self._gate_up, self._down = _joined(module, GATE_UP), module.down_proj
 
     def _compute(self, states: torch.Tensor) -> torch.Tensor:
         return self._down.forward(block_kernels.swiglu(self._gate_up(states)))
@@ -76,8 +74,8 @@ class _Mlp(FusedMlp):
 class _Layer(FusedLayer):
     def __init__(self, layer: Any) -> None:
         super().__init__(layer)
-        self._qkv, self._output = _joined(layer.self_attn, _QKV), layer.self_attn.o_proj
-        self._heads = [getattr(layer.self_attn, name).out_features // self._head_size for name in _QKV]
+        self._qkv, self._output = _joined(layer.self_attn, QKV), layer.self_attn.o_proj
+        self._heads = [getattr(layer.self_attn, name).out_features // self._head_size for name in QKV]
         self._feed_forward = feed_forward(layer)
 
     def _compute(

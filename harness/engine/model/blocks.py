@@ -16,6 +16,8 @@ from harness.engine.passes import PassCall
 # experts, with two residual sums and nothing else.
 _FAMILIES = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen2Moe", "Granite", "GraniteMoe")
 _PLAIN_LAYERS = {(f"{family}DecoderLayer", f"{family}Attention") for family in _FAMILIES}
+# Linear layers that read the same input.
+QKV, GATE_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 
 
 class Fused:
@@ -61,15 +63,17 @@ class FusedLayer(Fused):
         if others or self._must_use_stock() or not isinstance(call, PassCall):
             return self._stock(hidden, *others, **named)
         cosines, sines = named["position_embeddings"]
-        tokens = hidden.shape[1]
-        shaped = hidden.shape == (1, tokens, self._size) and cosines.shape == sines.shape == (
-            1,
-            tokens,
-            self._head_size,
-        )
-        if not (shaped and hidden.dtype == cosines.dtype == sines.dtype == self._dtype):
+        if not self.can_read(hidden, cosines, sines):
             return self._stock(hidden, **named)
         return self._compute(hidden.contiguous(), cosines.contiguous(), sines.contiguous(), call)
+
+    def can_read(self, hidden: torch.Tensor, cosines: torch.Tensor, sines: torch.Tensor) -> bool:
+        tokens = hidden.shape[1]
+        return (
+            hidden.shape == (1, tokens, self._size)
+            and cosines.shape == sines.shape == (1, tokens, self._head_size)
+            and hidden.dtype == cosines.dtype == sines.dtype == self._dtype
+        )
 
     def _compute(
         self, hidden: torch.Tensor, cosines: torch.Tensor, sines: torch.Tensor, call: PassCall
@@ -83,6 +87,11 @@ def is_plain_layer(layer: Any, norm: type[torch.nn.Module]) -> bool:
     if names not in _PLAIN_LAYERS or hasattr(layer, "_hf_hook"):
         return False
     return isinstance(layer.input_layernorm, norm) and isinstance(layer.post_attention_layernorm, norm)
+
+
+def is_plain_decoder(module: Any) -> bool:
+    """Whether it is an embedding, which Granite scales, one rotary encoding, Llama-like layers and a norm."""
+    return type(module).__name__.removesuffix("Model") in _FAMILIES
 
 
 def feed_forward(layer: Any) -> Any:
