@@ -14,7 +14,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "x86.h"
+#include "simd.h"
 
 namespace amx {
 

@@ -8,7 +8,7 @@
 #include "experts_call.h"
 #include "parallel.h"
 #include "weight_codes.h"
-#include "x86.h"
+#include "simd.h"
 
 namespace {
 
@@ -22,7 +22,7 @@ constexpr int64_t kPadding = 48;  // between rows of states, which would otherwi
 template <typename Weight>
 inline Vec dot(Vec states, const Weight* weights, Vec sum) { return multiply_add(states, widen(weights), sum); }
 
-#if !defined(__AVX512F__)
+#if defined(HAS_AVX2) && !defined(__AVX512F__)
 // As `widen`, with the shuffle's pattern left in memory: the sums and states leave no register for it.
 inline Vec dot(Vec states, const BFloat16* weights, Vec sum) {
     __m256i widened = _mm256_broadcastsi128_si256(load_128(weights));
@@ -52,8 +52,7 @@ __attribute__((noinline)) void multiply(const float* const* states, const Weight
     }
 #pragma GCC unroll 6
     for (int row = 0; row < kRows; ++row) {
-        const auto four = sums_of(sums[row], sums[kRows + row], sums[2 * kRows + row], sums[3 * kRows + row]);
-        _mm_storeu_ps(outputs[row] + first, four);
+        store_sums(sums[row], sums[kRows + row], sums[2 * kRows + row], sums[3 * kRows + row], outputs[row] + first);
     }
 }
 

@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include "parallel.h"
-#include "x86.h"
+#include "simd.h"
 
 constexpr int kParts = 4;  // vectors across a panel
 constexpr int kPanel = kParts * kLanes;

@@ -15,10 +15,11 @@ constexpr int64_t kTileQueries = kWidth * kLanes;
 constexpr int64_t kTaskQueries = 256;  // these share each block of keys while it is in the processor's cache
 constexpr int64_t kKeyBlock = 8 * kRows;
 
-struct alignas(64) PerQuery {  // one number for each query of a tile
+struct alignas(4 * kLanes) PerQuery {  // one number for each query of a tile
     Vec part[kWidth];
     float& operator[](int64_t query) { return reinterpret_cast<float*>(part)[query]; }
 };
+static_assert(sizeof(PerQuery) == 4 * kTileQueries, "`Tile` indexes an array of these as a matrix of floats");
 
 // output[row] = the sum over steps of left[row, step] * right[step], added to `rescale` times itself if that is given.
 template <int kCount>

@@ -20,6 +20,7 @@ constexpr int kSums = kLanes == 16 ? 24 : 12;  // running sums that the register
 
 struct BFloat16 { uint16_t bits; };
 struct Float16 { uint16_t bits; };
+struct alignas(16) ByteTable { uint8_t bytes[16]; };
 
 inline float from_bits(uint32_t bits) {
     float number;

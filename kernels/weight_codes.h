@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "x86.h"
+#include "simd.h"
 
 struct Int8 { int8_t code; };
 struct Nf4 { uint8_t two_codes; };
@@ -20,19 +20,15 @@ constexpr float kNf4Levels[16] = {
     0.24611230194568634f, 0.33791524171829224f, 0.44070982933044434f, 0.5626170039176941f, 0.7229568362236023f, 1.0f,
 };
 
-#if defined(__AVX512F__)
-inline Vec widen(const Int8* at) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load_128(at))); }
-
 // The levels of one block, whose 32 bytes hold its first 32 codes in their low halves.
+#if defined(__AVX512F__)
 inline void block_levels(const Nf4* block, Vec* levels) {
     for (int part = 0; part < kCodeParts; ++part) {
         const IntVec bytes = (IntVec)_mm512_cvtepu8_epi32(load_128(block + part % 2 * kLanes));
         levels[part] = _mm512_permutexvar_ps((__m512i)(bytes >> part / 2 * 4), widen(kNf4Levels));
     }
 }
-#else
-inline Vec widen(const Int8* at) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)at))); }
-
+#elif defined(HAS_AVX2)
 // Byte k of each level's float32.
 static const struct Nf4Bytes {
     ByteTable tables[4];
@@ -56,8 +52,16 @@ inline void block_levels(const Nf4* block, Vec* levels) {
         }
     }
 }
+#else
+inline void block_levels(const Nf4* block, Vec* levels) {
+    float* const numbers = reinterpret_cast<float*>(levels);
+    for (int at = 0; at < kCodeBlock / 2; ++at) {
+        numbers[at] = kNf4Levels[block[at].two_codes & 15];
+        numbers[kCodeBlock / 2 + at] = kNf4Levels[block[at].two_codes >> 4];
+    }
+}
 #endif
 
 inline void block_levels(const Int8* block, Vec* levels) {
-    for (int part = 0; part < kCodeParts; ++part) levels[part] = widen(block + part * kLanes);
+    for (int part = 0; part < kCodeParts; ++part) levels[part] = widen(&block[part * kLanes].code);
 }

@@ -12,7 +12,7 @@ from harness.core.errors import UserError
 from harness.core.method import Seam
 from harness.core.models import ModelConfig, ModelParts
 from harness.runner.model_cache import ModelCache
-from tests.support.running import make_job, needs_x86
+from tests.support.running import make_job, needs_kernels
 
 SHIPPED = {name: cls for name, cls in registry.methods().items() if cls.__module__.startswith("methods.")}
 OWNERS = {seam: [name for name, cls in SHIPPED.items() if seam in cls.seams] for seam in Seam}
@@ -77,7 +77,7 @@ def baseline_tokens(run):
     return tokens(run({}))
 
 
-@needs_x86
+@needs_kernels
 @pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_moe"])
 def test_every_method_takes_the_baseline_s_forward_path(family, tiny_model, tmp_path):
     models = ModelCache()

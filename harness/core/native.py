@@ -26,6 +26,10 @@ def compiler() -> list[str]:
     return command
 
 
+def has_openmp() -> bool:
+    return "-fopenmp" in _command(*compiler())
+
+
 def load_library(source_name: str, flags: Sequence[str] = ()) -> ctypes.CDLL:
     """kernels/<source_name> as a shared library. ctypes releases the GIL during its calls."""
     return _load(source_name, (*_command(*compiler()), *flags))

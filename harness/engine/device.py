@@ -1,7 +1,10 @@
 """What the engine and the methods need of a device. cpu/ and cuda/ hold all that differs between them."""
 
 import gc
+import os
+import sys
 import time
+import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -10,13 +13,14 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 import torch.nn.functional as F
 
-from harness.core.errors import require_choice
+from harness.core.errors import UserError, require_choice
 from harness.engine.attention import Attention
 from harness.engine.forward.runner import GraphCounts, ModelRunner
 from harness.engine.kv.block import KVShape
 from harness.engine.model.experts import ExpertLayer
 from harness.engine.model.specs import DecoderSpec, NotNative
 from harness.engine.passes import AttentionLayer
+from harness.engine.self_check import cause_of
 
 if TYPE_CHECKING:
     from harness.engine.forward.dummy import DummyRuns
@@ -82,6 +86,16 @@ class Device:
         self.uses_graphs = True  # where the device has them
         self.graph_counts = GraphCounts()  # over all its engines, so that a drafter's passes count too
         self.fallbacks: list[Fallback] = []
+
+    def fall_back(self, kernel: str, effect: str, error: Exception, for_point: bool = False) -> None:
+        """Records that a fast path failed its check."""
+        self.now()  # raises if the error has left CUDA unusable
+        cause = cause_of(error)
+        if os.environ.get("HARNESS_STRICT_KERNELS") == "1":
+            raise UserError(f"HARNESS_STRICT_KERNELS=1, and {effect}: {cause}") from error
+        trace = "".join(traceback.format_exception(error))
+        self.fallbacks.append(Fallback(kernel, cause, trace, for_point))
+        print(f"{trace}note: {effect}: {cause}", file=sys.stderr)
 
     # Time and ordering
 

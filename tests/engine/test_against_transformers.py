@@ -5,7 +5,7 @@ from harness.core.dataset import Sample
 from harness.core.workload import Workload
 from harness.engine import Feed, Prompter, Request, generate
 from harness.engine.attention import Attention
-from harness.engine.cpu import x86
+from harness.engine.cpu import bindings
 from tests.support.running import GRANITE, SMOLLM2_135M, load_engine, random_prompt, stock_model, stock_tokens
 from tests.support.tiny import END, FAMILIES
 
@@ -17,7 +17,7 @@ def engine(request, family, tiny_model, engine_for, monkeypatch):
     """Also without the native kernels, which leaves the reference attention."""
     if request.param == "native":
         return engine_for(family)
-    monkeypatch.setattr(x86, "kernel", lambda *_: None)
+    monkeypatch.setattr(bindings, "kernel", lambda *_: None)
     plain = load_engine(tiny_model(family))
     plain.attention = Attention()
     return plain

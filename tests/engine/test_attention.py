@@ -11,7 +11,8 @@ import torch
 from harness.core.native import compiler
 from harness.engine import Feed, KVStore, Request, generate
 from harness.engine.attention import Attention, AttentionRule
-from harness.engine.cpu.attention import NativeAttention
+from harness.engine.cpu import bindings, device
+from harness.engine.cpu.attention import NativeAttention, PassAttention
 from harness.engine.kv.block import KVShape
 from tests.support.attention_cases import Case, random_case
 from tests.support.running import load_engine, random_prompt, stock_model, stock_tokens
@@ -128,9 +129,24 @@ print(sum(b"__asan_report" in open(path, "rb").read() for path in libraries))
 
 def test_without_a_compiler_the_reference_gives_generate_s_tokens(tiny_model, monkeypatch, capsys):
     monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(bindings, "kernel", bindings.kernel.__wrapped__)  # its cache would outlive the test
     engine, stock = load_engine(tiny_model()), stock_model(tiny_model())
     assert engine.attention.name == "torch" and "no C++ compiler" in capsys.readouterr().err
     requests = [Request(random_prompt(n, seed=n), 20, end_ids=engine.source.end_ids) for n in (3, 250, 30)]
     assert [row.output for row in generate(engine, requests).rows] == [
         stock_tokens(stock, r.prompt, 20) for r in requests
     ]
+
+
+def test_a_kernel_that_is_wrong_only_in_prefill_is_caught_at_load(tiny_model, monkeypatch):
+    right = PassAttention.__call__
+
+    def wrong_in_prefill(*arguments):
+        output = right(*arguments)
+        return output.flip(1) if output.shape[1] > 32 else output
+
+    monkeypatch.setattr(PassAttention, "__call__", wrong_in_prefill)
+    monkeypatch.setattr(device, "_checked_builds", set())
+    engine = load_engine(tiny_model())
+    assert engine.attention.name == "torch"
+    assert [fallback.kernel for fallback in engine.device.fallbacks] == ["paged attention"]

@@ -1,4 +1,3 @@
-import subprocess
 from functools import partial
 
 import pytest
@@ -7,13 +6,11 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness.core.native import compiler
-from harness.core.paths import shipped
 from harness.engine import Device, Feed, Routing
 from harness.engine.cpu.linear import PackedLinear, plain_linear
 from harness.engine.cpu.linear_kernel import CodedPanels, PanelWeights, unpacked_product
 from harness.engine.model.codes import Codes
-from tests.support.running import load_engine, needs_x86, random_prompt, stock_model
+from tests.support.running import load_engine, needs_kernels, random_prompt, stock_model
 
 SIZES = st.one_of(st.integers(1, 200), st.sampled_from([16, 64, 576, 960]))
 
@@ -29,7 +26,7 @@ def test_every_path_gives_the_product(inputs, outputs, rows, bias):
     torch.testing.assert_close(found, [expected] * 2, atol=1e-5, rtol=1e-5)
 
 
-@needs_x86
+@needs_kernels
 @pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 7, 18, 19, 200])
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
 def test_widening_16_bit_weights_changes_no_bit_of_the_result(stored, rows):
@@ -39,7 +36,7 @@ def test_widening_16_bit_weights_changes_no_bit_of_the_result(stored, rows):
     assert PanelWeights(weight).product(states).equal(torch.cat([wide.product(row[None]) for row in states]))
 
 
-@needs_x86
+@needs_kernels
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32])
 def test_weights_are_held_in_16_bits_only_where_that_is_exact(stored):
     weight = torch.randn(70, 150, generator=torch.Generator().manual_seed(0)).to(stored).float()
@@ -48,7 +45,7 @@ def test_weights_are_held_in_16_bits_only_where_that_is_exact(stored):
     assert PanelWeights.suiting(torch.cat([weight, torch.full((1, 150), 1 / 3)])).itemsize == 4
 
 
-@needs_x86
+@needs_kernels
 @settings(max_examples=40)
 @given(inputs=SIZES, outputs=SIZES, rows=st.one_of(st.integers(1, 70), st.integers(180, 400)))
 def test_bfloat16_weights_give_a_row_the_same_float32_product_in_any_company(inputs, outputs, rows):
@@ -61,13 +58,13 @@ def test_bfloat16_weights_give_a_row_the_same_float32_product_in_any_company(inp
     assert product[-1:].equal(held.product(states[-1:])) and product[:5].equal(held.product(states[:5]))
 
 
-@needs_x86
+@needs_kernels
 def test_bfloat16_weights_read_every_bit_of_the_states():
     states = torch.randn(40, 100) * 10.0 ** torch.arange(-20, 20)[:, None]
     assert PanelWeights.suiting(torch.eye(100)).product(states).equal(states)
 
 
-@needs_x86
+@needs_kernels
 @settings(max_examples=30)
 @given(inputs=SIZES, outputs=SIZES, rows=st.one_of(st.integers(1, 30), st.integers(180, 220)))
 def test_a_bfloat16_layer_rounds_only_its_output_in_any_company(inputs, outputs, rows):
@@ -81,7 +78,7 @@ def test_a_bfloat16_layer_rounds_only_its_output_in_any_company(inputs, outputs,
     assert product[-1:].equal(held.product(states[-1:]))
 
 
-@needs_x86
+@needs_kernels
 @pytest.mark.parametrize("format", ["int8", "nf4"])
 @settings(max_examples=25)
 @given(inputs=SIZES, outputs=SIZES, rows=st.one_of(st.integers(1, 30), st.integers(180, 220)))
@@ -98,7 +95,7 @@ def test_quantised_weights_give_a_row_the_same_product_in_any_company(format, in
     assert product[-1:].equal(held.product(states[-1:]))
 
 
-@needs_x86
+@needs_kernels
 @pytest.mark.parametrize("format", ["int8", "nf4"])
 def test_integer_sums_neither_overflow_nor_hide_bad_states(format):
     held = CodedPanels(Codes.of(torch.tensor([[1.0], [-1.0]]).expand(2, 64), format, torch.device("cpu")))
@@ -109,7 +106,7 @@ def test_integer_sums_neither_overflow_nor_hide_bad_states(format):
     assert product[3:].isnan().all()
 
 
-@needs_x86
+@needs_kernels
 @pytest.mark.parametrize("threads", [2, 5])
 def test_threads_share_out_every_task_once(threads, request):
     held = PanelWeights.suiting(torch.randn(700, 64))
@@ -126,7 +123,7 @@ def test_states_of_another_width_are_refused():
         PackedLinear(torch.nn.Linear(576, 960))(torch.zeros(1, 575))
 
 
-@needs_x86
+@needs_kernels
 @pytest.mark.parametrize("rows", [1, 2, 5, 6, 7, 13, 25, 64, 900])
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
 def test_experts_give_a_row_the_same_bits_in_any_company_from_any_slots(engine_for, rows, stored):
@@ -159,7 +156,7 @@ def test_experts_give_a_row_the_same_bits_in_any_company_from_any_slots(engine_f
     assert together[-1:].equal(combine(slice(-1, None), from_reversed_slots))
 
 
-@needs_x86
+@needs_kernels
 def test_the_unpacked_product_declines_what_it_cannot_read():
     states, weight = torch.randn(7, 96), torch.randn(64, 96)
     assert unpacked_product(states, weight).equal(torch.cat([unpacked_product(row[None], weight) for row in states]))
@@ -174,17 +171,6 @@ def test_only_a_swiglu_expert_is_run_as_one(tiny_model, activation, fused):
     logits = engine.forward(engine.new_store([0]), [Feed(0, prompt)], logits="all").logits
     with torch.no_grad():
         torch.testing.assert_close(logits, stock_model(folder)(torch.tensor([prompt])).logits[0], atol=2e-4, rtol=1e-4)
-
-
-@pytest.mark.slow
-@needs_x86
-@pytest.mark.parametrize("source", ["decoder.cpp", "experts.cpp", "attention.cpp"])
-@pytest.mark.parametrize("other", ["haswell", "sapphirerapids"])
-def test_the_kernels_compile_for_other_processors(source, other, tmp_path):
-    flags = ["-std=c++17", "-O1", f"-march={other}", "-fopenmp", "-c", "-o", tmp_path / "kernel.o"]
-    flags += ["-DELEMENT=BFloat16", "-DHEAD_DIM=64", "-DV_HEAD_DIM=64"]
-    done = subprocess.run([*compiler(), *flags, shipped("kernels") / source], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
 
 
 @settings(max_examples=20)

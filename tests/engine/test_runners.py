@@ -8,10 +8,10 @@ import torch
 from harness.core.errors import UserError
 from harness.engine import Feed, Keeper, Proposer, Request, generate
 from harness.engine.model import specs
-from tests.support.running import GRANITE_4, load_engine, needs_x86, random_prompt, stock_model, stock_tokens
+from tests.support.running import GRANITE_4, load_engine, needs_kernels, random_prompt, stock_model, stock_tokens
 from tests.support.tiny import NATIVE_FAMILIES
 
-pytestmark = needs_x86
+pytestmark = needs_kernels
 VARIANTS = [
     ("llama", dict(attention_bias=True, mlp_bias=True, intermediate_size=41)),
     ("qwen3_moe", dict(norm_topk_prob=True, moe_intermediate_size=24)),

@@ -11,7 +11,7 @@ from harness.engine.model.codes import Codes
 from harness.plan import plan_points
 from methods.quantised import QuantisedWeights
 from tests.support.rounding import round_trip
-from tests.support.running import SMOLLM2_135M, load_engine, needs_x86, random_prompt, stock_model
+from tests.support.running import SMOLLM2_135M, load_engine, needs_kernels, random_prompt, stock_model
 
 CPU = torch.device("cpu")
 WIDE = dict(hidden_size=128, intermediate_size=192, num_hidden_layers=2)
@@ -61,7 +61,7 @@ def test_logits_equal_transformers_on_the_rounded_weights(family, shape, format,
     assert (ours - expected).norm(dim=1).median() < 0.01 * (unquantised - expected).norm(dim=1).median()
 
 
-@needs_x86
+@needs_kernels
 def test_the_native_kernels_read_the_codes(tiny_model, monkeypatch):
     engine = load_engine(tiny_model("mixtral", **WIDE), QuantisedWeights("nf4"))
     monkeypatch.delattr(Codes, "to")

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 from harness.core.dataset import Dataset, Loaded
 from harness.core.digest import digest
 from harness.core.models import ModelConfig
+from harness.core.native import has_openmp
 from harness.core.point import Point
 from harness.core.workload import Workload
 from harness.engine import Device, Engine, ModelSource
@@ -19,6 +20,7 @@ SMOLLM2_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GRANITE_4 = "ibm-granite/granite-4.0-350m"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+needs_kernels = pytest.mark.skipif(not has_openmp(), reason="needs a C++ compiler with OpenMP")
 needs_x86 = pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs AVX2")
 
 

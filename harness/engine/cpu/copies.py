@@ -4,7 +4,7 @@ import ctypes
 
 import torch
 
-from harness.engine.cpu import x86
+from harness.engine.cpu import bindings
 from harness.engine.device import CopyLane, Fence
 
 _MIN_BYTES = 256 << 10  # less than this may well stay in the cache until it is read
@@ -12,7 +12,7 @@ _MIN_BYTES = 256 << 10  # less than this may well stay in the cache until it is 
 
 class StreamingLane(CopyLane):
     def __init__(self) -> None:
-        self._kernel = x86.kernel("copy.cpp", "stream_copy", (ctypes.c_void_p,) * 2 + (ctypes.c_int64,) * 2)
+        self._kernel = bindings.kernel("copy.cpp", "stream_copy", (ctypes.c_void_p,) * 2 + (ctypes.c_int64,) * 2)
 
     def copy(self, target: torch.Tensor, source: torch.Tensor, after: Fence | None = None) -> Fence:
         alike = (target.dtype, target.shape, target.device) == (source.dtype, source.shape, source.device)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from harness.engine.cpu import x86
+from harness.engine.cpu import bindings
 from harness.engine.cpu.attention import PassAttention
 from harness.engine.cpu.experts import ExpertWeights, resident_weights
 from harness.engine.cpu.linear import PackedLinear, SiblingLinear
@@ -62,9 +62,11 @@ class _Activations(ctypes.Structure):
 
 class CpuDecoder:
     def __init__(self, spec: DecoderSpec) -> None:
-        self._run_steps: Any = x86.kernel(SOURCE, "run_steps", (c_void_p, c_void_p, c_int64, c_int64), ctypes.c_int)
+        self._run_steps: Any = bindings.kernel(
+            SOURCE, "run_steps", (c_void_p, c_void_p, c_int64, c_int64), ctypes.c_int
+        )
         if self._run_steps is None:
-            raise NotNative("its kernels need an x86 processor with AVX2, and a C++ compiler")
+            raise NotNative("its kernels need a C++ compiler with OpenMP")
         if spec.embed_tokens.weight.dtype not in DTYPES:
             raise NotNative("on a CPU it computes only in float32 or bfloat16")
         self.spec = spec

@@ -25,11 +25,13 @@ from harness.engine.model.experts import ExpertLayer, expert_layers
 from harness.engine.model.norms import fuse_norms
 from harness.engine.model.specs import DecoderSpec
 from harness.engine.passes import AttentionLayer
+from harness.engine.self_check import check_attention
 
 _MEMORY_POLL_S = 0.02
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
+_checked_builds: set[tuple[KVShape, torch.dtype]] = set()
 
 
 class CpuDevice(Device, kind="cpu"):
@@ -86,11 +88,21 @@ class CpuDevice(Device, kind="cpu"):
         return CpuDecoder(spec)
 
     def attention(self, shapes: Sequence[KVShape], dtype: torch.dtype, layers: Sequence[AttentionLayer]) -> Attention:
+        """The native kernels, if they match the reference as this compiler has built them for this processor."""
         try:
-            return NativeAttention(shapes, dtype)
+            attention = NativeAttention(shapes, dtype)
         except UserError as error:
             print(f"note: attention will run much more slowly: {error}", file=sys.stderr)
             return Attention()
+        builds = {(shape, dtype) for shape in shapes}
+        if not builds <= _checked_builds:
+            try:
+                check_attention(attention, shapes, dtype, layers)
+            except RuntimeError as error:
+                self.fall_back("paged attention", "attention will run much more slowly", error)
+                return Attention()
+            _checked_builds.update(builds)
+        return attention
 
     def linear(self, states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         return plain_linear(states, weight, bias)

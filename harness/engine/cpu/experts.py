@@ -1,4 +1,4 @@
-"""Binds the x86 kernel that runs all of a layer's experts in one call."""
+"""Binds the kernel that runs all of a layer's experts in one call."""
 
 import ctypes
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from harness.engine.cpu import huge_pages, x86
+from harness.engine.cpu import bindings, huge_pages
 from harness.engine.cpu.linear_kernel import DTYPES, narrowest
 from harness.engine.model.codes import BLOCK, Codes
 from harness.engine.model.experts import ExpertLayer
@@ -44,7 +44,7 @@ def kernel_for(layer: ExpertLayer, weight_type: torch.dtype | str) -> int | None
 
 @cache
 def _address(type_name: str) -> int | None:
-    kernel: Any = x86.kernel("experts.cpp", f"experts_{type_name}", ())
+    kernel: Any = bindings.kernel("experts.cpp", f"experts_{type_name}", ())
     return kernel and ctypes.cast(kernel, c_void_p).value
 
 

@@ -1,4 +1,4 @@
-"""Binds the linear kernels for x86, and packs weights into their layouts."""
+"""Binds the linear kernels, and packs weights into their layouts."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from harness.engine.cpu import huge_pages, x86
+from harness.engine.cpu import bindings, huge_pages
 from harness.engine.model.codes import BLOCK, Codes, in_bytes
 
 SOURCE = "decoder.cpp"
@@ -30,7 +30,7 @@ class Matrix(ctypes.Structure):
 
 
 def _function(source: str, name: str, sizes: int) -> Callable | None:
-    return x86.kernel(source, name, (ctypes.c_void_p,) * 3 + (ctypes.c_int64,) * sizes)
+    return bindings.kernel(source, name, (ctypes.c_void_p,) * 3 + (ctypes.c_int64,) * sizes)
 
 
 def has_panel_kernels() -> bool:
@@ -40,20 +40,20 @@ def has_panel_kernels() -> bool:
 @cache
 def has_amx() -> bool:
     """Whether Intel's matrix unit is there, the compiler knows it, and the system lets this process use it."""
-    enable = x86.kernel(SOURCE, "enable_amx", (), ctypes.c_bool)
+    enable = bindings.kernel(SOURCE, "enable_amx", (), ctypes.c_bool)
     return enable is not None and enable()
 
 
 @cache
 def has_bfloat16_dot() -> bool:
     """Whether the kernels were built with AVX-512 BF16."""
-    answer = x86.kernel(SOURCE, "has_bfloat16_dot", (), ctypes.c_bool)
+    answer = bindings.kernel(SOURCE, "has_bfloat16_dot", (), ctypes.c_bool)
     return answer is not None and answer()
 
 
 @cache
 def _panel_outputs() -> int:
-    answer: Any = x86.kernel(SOURCE, "panel_outputs", (), ctypes.c_int64)
+    answer: Any = bindings.kernel(SOURCE, "panel_outputs", (), ctypes.c_int64)
     return answer()
 
 

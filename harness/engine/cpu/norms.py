@@ -4,7 +4,7 @@ import ctypes
 
 import torch
 
-from harness.engine.cpu import x86
+from harness.engine.cpu import bindings
 from harness.engine.cpu.linear_kernel import SOURCE
 from harness.engine.model.norms import FusedNorm
 
@@ -15,7 +15,7 @@ class NativeNorm(FusedNorm):
     def __init__(self, weight: torch.nn.Parameter, epsilon: float) -> None:
         super().__init__(weight, epsilon)
         is_plain = weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous()
-        self._kernel = x86.kernel(SOURCE, "rms_norm", _ARGUMENTS) if is_plain else None
+        self._kernel = bindings.kernel(SOURCE, "rms_norm", _ARGUMENTS) if is_plain else None
 
     def forward(self, states: torch.Tensor) -> torch.Tensor:
         (size,) = self._shape

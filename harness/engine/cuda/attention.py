@@ -14,7 +14,6 @@ from harness.engine.cuda import attention_kernels as kernels
 from harness.engine.cuda import flash, moves
 from harness.engine.cuda.launch import launch, padded
 from harness.engine.cuda.pass_table import MAX_SPLITS, PassTable, Tiling
-from harness.engine.cuda.self_check import check_attention
 from harness.engine.kv.block import KVShape
 from harness.engine.kv.layout import PassLayout
 from harness.engine.kv.page_format import PageFormat, value_group
@@ -22,6 +21,7 @@ from harness.engine.kv.store import KVFormat
 from harness.engine.kv.tables import PageTables
 from harness.engine.kv.token_formats import Codec
 from harness.engine.passes import AttentionLayer
+from harness.engine.self_check import check_attention
 
 _NO_WINDOW = 1 << 30
 _PROGRAMS_PER_PROCESSOR = 4

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from harness.engine.cuda.launch import launch, padded
-from harness.engine.cuda.self_check import differs
+from harness.engine.self_check import differs
 
 _GATE_BLOCK = 1024
 _MAX_ERROR = 0.02

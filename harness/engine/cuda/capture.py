@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from harness.engine.cuda.self_check import cause_of
+from harness.engine.self_check import cause_of
 
 _POOLED_STREAMS = 32  # torch hands out this many streams of each priority, round robin
 _owners: WeakValueDictionary[int, "Capturer"] = WeakValueDictionary()  # by stream

@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 
 from harness.engine.cuda.launch import launch
-from harness.engine.cuda.self_check import differs
 from harness.engine.model import codes as coding
 from harness.engine.model.codes import Codes, QuantisedLinear
+from harness.engine.self_check import differs
 
 BLOCK = tl.constexpr(coding.BLOCK)
 _SMALL_TILE_MAX_TOKENS = 64  # up to here the product is memory-bound

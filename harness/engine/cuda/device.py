@@ -1,9 +1,7 @@
 """NVIDIA GPUs as a device."""
 
-import os
 import sys
 import time
-import traceback
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -14,8 +12,7 @@ import torch
 from harness.core.errors import UserError, require
 from harness.engine.attention import Attention
 from harness.engine.cuda.capture import Capturer
-from harness.engine.cuda.self_check import cause_of, check_attention, check_moves
-from harness.engine.device import CopyLane, Device, Fallback, Fence, Peak
+from harness.engine.device import CopyLane, Device, Fence, Peak
 from harness.engine.forward.dummy import DummyRuns
 from harness.engine.forward.native import DecoderKernels
 from harness.engine.forward.runner import ModelRunner
@@ -25,6 +22,7 @@ from harness.engine.model.experts import ExpertLayer
 from harness.engine.model.norms import FusedNorm, fuse_norms
 from harness.engine.model.specs import DecoderSpec, NotNative
 from harness.engine.passes import AttentionLayer
+from harness.engine.self_check import cause_of, check_attention, check_moves
 
 if TYPE_CHECKING:
     from harness.engine.cuda.graphs import GraphRunner
@@ -186,16 +184,6 @@ class CudaDevice(Device, kind="cuda"):
 
     def capturer(self) -> Capturer:
         return Capturer(self.torch)
-
-    def fall_back(self, kernel: str, effect: str, error: Exception, for_point: bool = False) -> None:
-        """Records that a fast path failed its check."""
-        self.now()  # raises if the error has left CUDA unusable
-        cause = cause_of(error)
-        if os.environ.get("HARNESS_STRICT_KERNELS") == "1":
-            raise UserError(f"HARNESS_STRICT_KERNELS=1, and {effect}: {cause}") from error
-        trace = "".join(traceback.format_exception(error))
-        self.fallbacks.append(Fallback(kernel, cause, trace, for_point))
-        print(f"{trace}note: {effect}: {cause}", file=sys.stderr)
 
     def end_point(self) -> None:
         for runner in self._graph_runners:

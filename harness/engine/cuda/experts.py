@@ -15,9 +15,9 @@ import triton.language as tl
 
 from harness.engine.cuda.coded_product import expand_codes
 from harness.engine.cuda.launch import launch, padded
-from harness.engine.cuda.self_check import differs
 from harness.engine.model.codes import Codes, nf4_levels
 from harness.engine.model.experts import ExpertLayer
+from harness.engine.self_check import differs
 
 Weights = Mapping[str, Any]  # tensors or codes
 # Multiplies each pair of a token and an expert by that expert's weights of this name. The states have a row for each

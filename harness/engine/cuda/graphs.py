@@ -17,7 +17,6 @@ from harness.engine.cuda.attention import PagedAttention
 from harness.engine.cuda.capture import CaptureError, Capturer, Graph
 from harness.engine.cuda.graph_breaks import GraphBreak, GraphBreaks
 from harness.engine.cuda.pass_table import LONGEST_SHORT_FEED, PassTable, max_table_size
-from harness.engine.cuda.self_check import differs
 from harness.engine.forward.batch import ForwardBatch, PassKind
 from harness.engine.forward.dummy import DummyExperts, DummyRuns
 from harness.engine.forward.runner import GraphCounts, ModelRunner
@@ -25,6 +24,7 @@ from harness.engine.kv.layout import PassLayout
 from harness.engine.kv.page_format import PageFormat
 from harness.engine.kv.tables import PageTables
 from harness.engine.passes import Pass
+from harness.engine.self_check import differs
 
 # Capture sizes. Up to 8 there is no padding, which would make an MoE read experts that no token chose.
 SIZES = (*range(1, 9), 12, *range(16, 64, 8), *range(64, 256, 16), *range(256, 513, 32))

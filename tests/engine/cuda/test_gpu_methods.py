@@ -15,7 +15,7 @@ from harness.core.workload import Workload
 from harness.engine import CudaDevice, Device, Request, generate
 from harness.engine.cuda import block_kernels, experts, graphs
 from harness.engine.cuda import device as device_module
-from harness.engine.cuda.self_check import check_moves
+from harness.engine.self_check import check_moves
 from tests.methods.eviction.support import kept_positions, started
 from tests.support.cuda import IS_INTERPRETED, InterpretedGpu, Watcher, cuda_engine
 from tests.support.running import load_engine, random_prompt

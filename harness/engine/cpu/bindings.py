@@ -1,22 +1,20 @@
-"""Loads the kernels that need AVX2 or AVX-512. Without them, torch does their work."""
+"""Loads the kernels of the matrix products and copies. Without them, torch does their work."""
 
 import sys
 from collections.abc import Callable
 from functools import cache
 
-import torch
-
 from harness.core.errors import UserError
-from harness.core.native import load_library
+from harness.core.native import has_openmp, load_library
 
 
 @cache
 def kernel(
     source: str, name: str, argument_types: tuple[type, ...], result_type: type | None = None
 ) -> Callable | None:
-    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-        return None
     try:
+        if not has_openmp():  # they would run on one thread, and torch's run on all
+            return None
         function = getattr(load_library(source), name)
     except UserError as error:
         print(f"note: running more slowly without kernels/{source}: {error}", file=sys.stderr)
