@@ -145,6 +145,11 @@ class Scheduler:
         load = self._requested[key] if self.knobs.early_preempt else self.loads.get(key)
         return load is not None and load.arrived == self.pieces
 
+    def has_free_slot(self, key: int) -> bool:
+        """Whether the expert has been requested, and its copy need not wait for another expert to run."""
+        load = self._requested.get(key)
+        return load is not None and not (load.evicts and load.evicts.pinned)
+
     def guess(self, layer: int, scores: Sequence[float]) -> None:
         """Queues the best of a layer's experts, by a predictor's scores."""
         policy = self._pools[layer].policy
@@ -240,7 +245,9 @@ class Scheduler:
             if load is None:
                 return None
             if load.started < self.pieces:
-                stop = load.started + 1 if self.knobs.chunk_prefetch else self.pieces
+                # Chunks let a demand overtake a prefetch, which it cannot do where nothing overlaps.
+                is_chunked = self.knobs.chunk_prefetch and self.knobs.overlaps
+                stop = load.started + 1 if is_chunked else self.pieces
                 return self._start(load, stop, guess.requested_s, speculative=True)
             guess.queued.popleft()
         return None

@@ -88,7 +88,7 @@ class CacheRuntime(ExpertSource):
     def serve(self, layer: int, routing: Routing, together: bool) -> Iterator[dict[int, int]]:
         """The chosen experts, each with its slot, which holds it whole until more are asked for.
 
-        With `together`, each comes with all the experts after it that need no wait, so that one call can run them.
+        With `together`, each comes with the experts after it that can be had now, so that one call runs them all.
         """
         link = self._link
         first_key = layer * self._tier.geometry.experts

@@ -52,8 +52,15 @@ class InlineLink:
         return self._scheduler.acquire(key)
 
     def acquire_if_ready(self, key: int) -> Load | None:
-        """Pins the expert's slot only if the expert can run with no wait."""
-        return self._scheduler.acquire(key) if self._scheduler.is_ready(key) else None
+        """The expert's load, whole and pinned, or None if the experts before it should run first.
+
+        A copy takes as long now as later, so it is made now if its slot is free.
+        """
+        if not (self._scheduler.is_ready(key) or self._scheduler.has_free_slot(key)):
+            return None
+        load = self._scheduler.acquire(key)
+        self.wait_for(load)
+        return load
 
     def is_whole(self, load: Load) -> bool:
         return load.arrived == self._scheduler.pieces
@@ -129,7 +136,7 @@ class BackgroundLink(InlineLink):
 
     def acquire_if_ready(self, key: int) -> Load | None:
         with self._lock:
-            return super().acquire_if_ready(key)
+            return self._scheduler.acquire(key) if self._scheduler.is_ready(key) else None
 
     def wait_for(self, load: Load) -> None:
         with self._lock:
