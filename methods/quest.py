@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from harness.core.errors import require
 from harness.core.method import Method, Seam
 from harness.core.models import ModelFacts
+from harness.core.paging import PAGE
 from harness.core.registry import register
 from harness.core.workload import Workload
 
 if TYPE_CHECKING:
     from harness.engine import Runtime
 
-_PAGE = 32
 _DEFAULT_BUDGET = 2048
 
 
@@ -32,7 +32,7 @@ class Quest(Method):
     def validate(self, workload: Workload, model: ModelFacts | None, others: tuple[Method, ...]) -> None:
         require(self.dense_layers >= 0, f"quest.dense_layers must be 0 or more, not {self.dense_layers}")
         require(workload.kv_fraction is None, "quest reads a fixed number of pages: give kv_budget, not kv_fraction")
-        require(_budget(workload) >= 2 * _PAGE, f"quest needs a kv_budget of at least two pages, which is {2 * _PAGE}")
+        require(_budget(workload) >= 2 * PAGE, f"quest needs a kv_budget of at least two pages, which is {2 * PAGE}")
 
     def columns(self, workload: Workload) -> dict[str, Any]:
         return super().columns(workload) | {"kv_budget": _budget(workload)}
@@ -45,7 +45,7 @@ class Quest(Method):
         knobs = self
 
         class KeyBounds(PageSelector):
-            pages = _budget(job.point.workload) // _PAGE
+            pages = _budget(job.point.workload) // PAGE
             dense_layers = knobs.dense_layers
 
             def dense_tokens(self, row: Row) -> int:

@@ -6,16 +6,16 @@ sizes:
     # Neither data set is scored, so short outputs mislead nobody.
     union:
       - dataset: spec_bench
-        limit: 6
-        max_new_tokens: 40
+        limit: 24
+        max_new_tokens: 64
         union:
           - banditspec.policy: informed
           - banditspec.policy: [ucb, exp3]
             banditspec.arms: [["lookup:4", "suffix:4x7", "recycling:4x7"]]
           - banditspec.policy: fixed
             banditspec.arms: [["lookup:4"], ["suffix:4x7"], ["recycling:4x7"]]
-      - dataset: prompts
-        limit: 8
+      - dataset: alpaca
+        limit: 32
         max_new_tokens: 24
         batch_size: [2, 8]
         union:

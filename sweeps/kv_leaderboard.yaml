@@ -30,8 +30,8 @@ union:
   - method: kivi
     kivi.bits: [2, 4, 8]
 sizes:
-  small: {model: smollm2-135m, dataset.generate: true, dataset.task: niah_single_1, dataset.length: 512, limit: 8,
-          interleave: false}
+  small: {model: smollm2-135m, dataset.generate: true, dataset.task: niah_single_1, dataset.length: 512, limit: 24,
+          batch_size: 8, interleave: false}
   full:
     model: qwen3-8b
     dataset.length: 4096

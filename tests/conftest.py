@@ -37,6 +37,11 @@ def settled_heap():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    """Frozen objects are never freed, and Triton would print each of its own as a leak below the tests' summary."""
+    gc.unfreeze()
+
+
 @pytest.fixture(scope="session")
 def shared_data(needs):
     """The sample data, read in place."""

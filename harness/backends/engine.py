@@ -10,6 +10,7 @@ import torch
 
 from harness.backends.base import Backend
 from harness.core.dataset import Scalar
+from harness.core.paging import PAGE
 from harness.core.request import Completion, Load, Request
 from harness.core.workload import Workload
 from harness.engine import Batch, Engine, Keeper, Quantiser, Row, Runtime, Sampling, generate
@@ -17,7 +18,6 @@ from harness.engine.divergence import divergence
 from harness.engine.eviction import BudgetKeeper
 from harness.engine.forward.runner import forward_path
 from harness.engine.kv.page_format import PageFormat
-from harness.engine.kv.pages import PAGE
 from harness.engine.scheduler import KeptStates
 
 _WARM_UP_PROMPT_TOKENS = 512

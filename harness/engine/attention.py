@@ -5,11 +5,11 @@ from typing import Protocol
 
 import torch
 
+from harness.core.paging import PAGE
 from harness.engine.kv import contents
 from harness.engine.kv.block import Entries
 from harness.engine.kv.copier import Copier
 from harness.engine.kv.layout import FeedLayout, PassLayout
-from harness.engine.kv.pages import PAGE
 from harness.engine.kv.store import KVFormat
 from harness.engine.kv.tables import PageTables
 

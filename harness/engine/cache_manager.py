@@ -8,10 +8,10 @@ from functools import partial
 
 import torch
 
+from harness.core.paging import PAGE
 from harness.engine.batch import Batch, Row
 from harness.engine.checks import checked_cut
 from harness.engine.eviction import BudgetKeeper, Evictor, decode_growth, reads_queries
-from harness.engine.kv.pages import PAGE
 from harness.engine.passes import AfterLayer, Pass
 from harness.engine.seams import Keeper, Runtime
 from harness.engine.views import Queries

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from harness.core.paging import PAGE
 from harness.engine.attention import Attention
 from harness.engine.kv.block import KVShape
 from harness.engine.kv.copier import Copier, upload
 from harness.engine.kv.layout import Feed
-from harness.engine.kv.pages import PAGE
 from harness.engine.kv.store import KVFormat, KVStore
 from harness.engine.passes import AttentionLayer
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from harness import UserError
+from harness.core.paging import PAGE
 from harness.engine import Entries, Feed, KVBlock, KVStore
 from harness.engine.attention import Attention, AttentionRule
 from harness.engine.kv.block import KVShape
 from harness.engine.kv.page_format import PageFormat
-from harness.engine.kv.pages import PAGE
 from tests.support.running import random_prompt
 
 CPU, ROWS, QUERY_HEADS = torch.device("cpu"), 3, 4

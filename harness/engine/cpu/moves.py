@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from harness.engine.kv.pages import PAGE, PagePool
+from harness.core.paging import PAGE
+from harness.engine.kv.pages import PagePool
 from harness.engine.kv.tables import PageTables
 
 

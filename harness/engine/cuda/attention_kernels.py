@@ -8,12 +8,12 @@ padded to a power of two. Integer arguments are not specialised, so that nothing
 import triton
 import triton.language as tl
 
+from harness.core import paging
 from harness.engine.cuda import pass_table as at
 from harness.engine.cuda import token_codes
 from harness.engine.cuda.token_codes import load_entries, load_part, load_rows, store_rows
-from harness.engine.kv import pages
 
-PAGE = tl.constexpr(pages.PAGE)
+PAGE = tl.constexpr(paging.PAGE)
 INITIAL_MAX = tl.constexpr(-1e30)  # finite, so that a fully masked split gets weight 0 and not NaN
 
 

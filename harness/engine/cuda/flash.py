@@ -2,10 +2,10 @@
 
 import torch
 
+from harness.core.paging import PAGE
 from harness.engine.attention import AttentionRule
 from harness.engine.cuda.pass_table import PassTable
 from harness.engine.kv.layout import FeedLayout
-from harness.engine.kv.pages import PAGE
 
 _LARGEST_HEAD = 256
 

@@ -8,9 +8,9 @@ import torch
 import triton
 import triton.language as tl
 
+from harness.core.paging import PAGE
 from harness.engine.cuda.launch import launch, padded
 from harness.engine.kv.copier import Copier, as_words, upload
-from harness.engine.kv.pages import PAGE
 from harness.engine.kv.tables import PageTables
 
 _COPIED_WORDS = 2048  # by one program

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
+from harness.core.paging import PAGE
 from harness.engine.kv.block import Entries
 from harness.engine.kv.copier import upload
-from harness.engine.kv.pages import PAGE, PagePool, pages_for
+from harness.engine.kv.pages import PagePool, pages_for
 from harness.engine.kv.stack import slots_of
 from harness.engine.kv.tables import PageTables, Places
 

@@ -13,8 +13,9 @@ from math import gcd
 
 import torch
 
+from harness.core.paging import PAGE
 from harness.engine.kv.block import KVShape
-from harness.engine.kv.pages import PAGE, PageLayout
+from harness.engine.kv.pages import PageLayout
 
 BITS = (2, 4, 8)
 _VALUE_GROUP = 32

@@ -7,9 +7,9 @@ from math import prod
 import numpy as np
 import torch
 
+from harness.core.paging import PAGE
 from harness.engine.kv.block import KVShape
 
-PAGE = 32  # entries of one head in a page
 _MIN_GROWTH = 1.25  # growing copies the pool, so it must be rare
 _MAX_SLACK = 1.125
 _TABLE_BYTES = 4  # for each page, in its owner's table

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import torch
 
 from harness.core.errors import require
+from harness.core.paging import PAGE
 from harness.engine.kv.block import KVShape
 from harness.engine.kv.layout import PassLayout
-from harness.engine.kv.pages import PAGE
 from harness.engine.plugin_errors import broken_rule, describe
 
 if TYPE_CHECKING:

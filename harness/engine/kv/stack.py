@@ -7,8 +7,9 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from harness.core.paging import PAGE
 from harness.engine.kv.copier import upload
-from harness.engine.kv.pages import PAGE, pages_for
+from harness.engine.kv.pages import pages_for
 from harness.engine.kv.tables import PageTables
 
 

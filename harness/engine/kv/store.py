@@ -8,12 +8,13 @@ import numpy as np
 import torch
 
 from harness.core.errors import require
+from harness.core.paging import PAGE
 from harness.engine.kv import contents
 from harness.engine.kv.block import Entries, KVBlock, KVShape, block_shape, split_layers, stack_layers
 from harness.engine.kv.copier import Copier
 from harness.engine.kv.layout import Feed, FeedLayout, PassLayout, depths, subtree_spans
 from harness.engine.kv.page_format import PageFormat
-from harness.engine.kv.pages import PAGE, pages_for
+from harness.engine.kv.pages import pages_for
 from harness.engine.kv.recurrent import RecurrentState, StateStore
 from harness.engine.kv.selection import PageSelection
 from harness.engine.kv.tables import ALL_LAYERS, PageTables

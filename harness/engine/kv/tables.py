@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from harness.core.paging import PAGE
 from harness.engine.kv.block import KVShape
 from harness.engine.kv.copier import Copier
 from harness.engine.kv.page_format import PageFormat
-from harness.engine.kv.pages import PAGE, PagePool, main_layout, pages_for
+from harness.engine.kv.pages import PagePool, main_layout, pages_for
 
 Value = TypeVar("Value")
 ALL_LAYERS = slice(None)
