@@ -5,7 +5,7 @@ sizes:
     model: smollm2-135m
     dataset: needle
     dataset.length: 640
-    limit: 14
+    limit: 12
     interleave: false
     # Short, so that decoding overlaps transfer. Tables then cost `released` far more than at the default 1,500.
     cachegen.chunk_size: 300

@@ -6,7 +6,7 @@ sizes:
     model: smollm2-135m
     kl: false
     union:
-      - {dataset: needle, dataset.length: [256, 1024, 2048], limit: 8, prompt_cache.store: [host, disk]}
+      - {dataset: needle, dataset.length: [256, 1024, 2048], limit: 4, prompt_cache.store: [host, disk]}
       - {dataset: pml, dataset.scorer: contains, prompt_cache.encoding: [joint, isolated]}
   full:
     device: cuda

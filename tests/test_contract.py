@@ -78,7 +78,7 @@ def baseline_tokens(run):
 
 
 @needs_kernels
-@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", pytest.param("qwen3_moe", marks=pytest.mark.slow)])
 def test_every_method_takes_the_baseline_s_forward_path(family, tiny_model, tmp_path):
     models = ModelCache()
 
@@ -134,6 +134,7 @@ def test_neutral_settings_give_the_baseline_s_tokens_and_leave_the_model_as_it_w
         assert tokens(run(knobs, batch_size=batch_size)) == baseline_tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "lossy",
     [
@@ -156,6 +157,7 @@ def test_lossless_methods_change_nothing_in_lossy_ones(run, lossy):
     assert combined[0].figures["kl"] == pytest.approx(alone[0].figures["kl"], rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EVICTING)
 def test_a_cache_compressed_for_one_question_never_serves_another(run, baseline_tokens, name):
     expected = tokens(run({name: LOSSY[name]}, SAMPLES[-1:], kv_budget=48))
@@ -165,6 +167,7 @@ def test_a_cache_compressed_for_one_question_never_serves_another(run, baseline_
         assert tokens(run(knobs, kv_budget=48))[-1:] == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SHIPPED)
 def test_under_load_a_method_gives_the_tokens_of_fixed_batches_or_is_refused(run, name):
     knobs, load = {name: LOSSY.get(name, SHIPPED[name].self_check)}, dict(arrivals="closed_loop", concurrency=2)

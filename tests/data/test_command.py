@@ -50,6 +50,7 @@ def store_run(write, tmp_path):
     return store
 
 
+@pytest.mark.slow
 def test_all_21_published_scores(shared_data, score):
     folder = shared_data / "longbench_pred/pred/llama2-7b-chat-4k"
     published = json.loads((folder / "result.json").read_bytes())

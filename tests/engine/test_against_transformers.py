@@ -12,7 +12,7 @@ from tests.support.tiny import END, FAMILIES
 ENDS = frozenset({END})
 
 
-@pytest.fixture(params=["native", "torch"])
+@pytest.fixture(params=["native", pytest.param("torch", marks=pytest.mark.slow)])
 def engine(request, family, tiny_model, engine_for, monkeypatch):
     """Also without the native kernels, which leaves the reference attention."""
     if request.param == "native":

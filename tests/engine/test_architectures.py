@@ -78,6 +78,7 @@ def test_a_refusal_comes_while_planning_and_names_the_remedy(config, reason, tmp
         plan_points([f"model.id={tmp_path}", "method=none", "model.random_weights=true"])
 
 
+@pytest.mark.slow
 def test_gemma_4_s_two_head_sizes_and_shared_layers(tmp_path):
     kinds = ["sliding_attention", "full_attention"] * 3
     config = tiny_config(

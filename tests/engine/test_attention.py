@@ -56,7 +56,9 @@ def test_the_reference_computes_attention_as_defined(seed):
         start += len(feed.tokens)
 
 
-@pytest.mark.parametrize(("sizes", "dtype"), KINDS)
+@pytest.mark.parametrize(
+    ("sizes", "dtype"), [KINDS[0], *(pytest.param(*kind, marks=pytest.mark.slow) for kind in KINDS[1:])]
+)
 def test_the_native_kernels_agree_with_the_reference(sizes, dtype):
     for seed in range(60):
         plain, native = (random_case(seed, sizes, dtype) for _ in range(2))

@@ -94,6 +94,7 @@ def run(folder, methods, models, **workload):
     return record, job.figures
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "dtype"),
     [

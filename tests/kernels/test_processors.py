@@ -39,7 +39,7 @@ def test_the_kernels_are_right_without_avx2(flags):
     ]
     environment = os.environ | {"CXX": f"{shlex.join(compiler())} {flags}"}
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", *tests], env=environment, capture_output=True, text=True
+        [sys.executable, "-m", "pytest", "-q", "-m", "", *tests], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout
     assert "skipped" not in done.stdout

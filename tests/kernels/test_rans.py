@@ -34,6 +34,7 @@ ENTRY(rans_guide) ENTRY(rans_encode) ENTRY(rans_decode)
 """
 
 
+@pytest.mark.slow
 @linux_only
 def test_the_decoder_stays_in_bounds_under_the_sanitisers(tmp_path):
     flags = ["-std=c++17", "-O1", "-g", "-march=native", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]

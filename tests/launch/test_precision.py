@@ -20,6 +20,7 @@ def test_a_sweep_grows_until_it_is_precise_and_shows_only_its_last_round(bench):
     assert len(bench.noted()) == runs and harness.load(bench.output).equals(table)
 
 
+@pytest.mark.slow
 def test_the_cap_ends_the_growth_with_a_warning_and_earlier_results_stay(bench):
     bench.run("scripted.noise=0.5")
     capped = bench.run("scripted.noise=0.5", "precision=0.01", "precision_cap=20")

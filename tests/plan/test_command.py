@@ -77,6 +77,7 @@ def test_list_shows_plugins_and_their_knobs(desk, harness):
     assert "My grid" in shown and "size=tiny" in shown and "Prune(" not in shown
 
 
+@pytest.mark.slow
 def test_list_is_an_overview_with_detail_by_name(desk, harness, monkeypatch):
     monkeypatch.setenv("COLUMNS", "120")
     overview = harness("list", "plugins=[knobs.py]")

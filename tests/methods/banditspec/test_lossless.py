@@ -133,6 +133,7 @@ def test_a_drafter_may_pad_its_vocabulary_differently(small_engine, tiny_model, 
         assert total(speculate(small_engine, ragged_requests(), Sampling(1.0), **knobs), "acceptance_rate")[0] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "other",
     [SnapKV(max_capacity_prompt=48, window_size=8), ExpertCache(cache_rate=0.25), PromptCache(), CacheGen()],

@@ -152,6 +152,7 @@ def test_too_little_text_is_refused(engine_for):
         fit.fit_basis(engine_for(), "short")
 
 
+@pytest.mark.slow
 def test_a_two_layer_model_in_bfloat16(tiny_model, short_text):
     engine = load_engine(tiny_model("llama", num_hidden_layers=2), dtype="bfloat16")
     coder, block = Coder.for_engine(engine, CacheGen("transform", 4, calibration=short_text)), engine.encode(range(50))

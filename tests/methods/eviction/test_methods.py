@@ -173,6 +173,7 @@ QUESTIONS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted({*SHIPPED} - {"random"}))  # whose questions then share one draw
 def test_several_questions_of_one_compressed_context_get_the_answers_of_separate_ones(name, tiny_model):
     method = registry.methods()[name](sees_question=False, **{"every": 3} if name == "snapkv" else {})
@@ -254,6 +255,7 @@ def test_planning_refuses_on_latent_attention_what_needs_separate_heads(name):
         method.validate(Workload(), model, ())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_5_text", "falcon_h1"])
 @pytest.mark.parametrize("precompute", [False, True], ids=["live", "precomputed"])
 def test_kvzip_leaves_a_hybrid_the_state_that_it_had_before_the_repetition(family, precompute, engine_for):
