@@ -41,7 +41,8 @@ report.frontier(harness.load("methods.csv")).savefig("methods-frontier.png", dpi
         ;;
     banditspec)
         harness parse "$runs/$sweep" --by category -o banditspec-by-category.csv
-        harness plot banditspec-by-category.csv -o banditspec-category.png --y mean_accepted_tokens,acceptance_rate
+        harness plot banditspec-by-category.csv -o banditspec-category.png --where dataset=spec_bench \
+            --y mean_accepted_tokens,acceptance_rate
         draw batch_size --where batch_size=2,8 --x batch_size --y tokens_per_s,throughput_speedup
         ;;
     esac
